@@ -1,0 +1,208 @@
+"""Square brackets, gathers and scatters."""
+
+from __future__ import annotations
+
+import functools
+from typing import Any
+
+from ..._plan import build, ops
+from ..._plan.graph import Node
+from ..._plan.sizes import Dim, Shape, Size, product
+from ..numbers import as_node
+from ..trace import Unsupported
+from .registry import Index, apply, expand, rule, trace
+
+
+def _position(index: Any, size: Dim) -> Dim:
+    """A Python index as an offset. A traced one must keep the sign that it has now."""
+    dim = trace().dim(index, least=0)
+    if trace().value(dim) < 0:
+        trace().assume_at_least(-1, dim, "a negative index")
+        return dim + size
+    trace().assume_at_least(dim, 0, "an index that is not negative")
+    return dim
+
+
+def _slice(x: Node, axis: int, part: slice) -> Node:
+    size, step = x.shape[axis], 1 if part.step is None else trace().static(part.step)
+    if (
+        isinstance(part.start, int)
+        and part.start >= 0
+        and part.stop == part.start + 1
+        and isinstance(size, Size)
+    ):
+        return build.narrow(
+            x, axis, part.start, 1
+        )  # as in a loop over positions; past the end, the view faults
+    start = 0 if part.start is None else trace().maximum(_position(part.start, size), 0)
+    stop = size if part.stop is None else trace().minimum(_position(part.stop, size), size)
+    return build.narrow(x, axis, start, trace().maximum((stop - start + step - 1) // step, 0), step)
+
+
+def _split_key(x: Node, key: Any) -> tuple[Node, dict[int, Index], dict[int, Node]]:
+    """The view that the plain entries make; then by its axes, the tensor entries and the run-time scalars."""
+    entries = list(key) if isinstance(key, tuple) else [key]
+    spans = [
+        0 if e is None or e is ... else e.node.rank if isinstance(e, Index) and e.is_mask else 1
+        for e in entries
+    ]
+    rest, axis = x.rank - sum(spans), 0
+    tensors: dict[int, Index] = {}
+    scalars: dict[int, Node] = {}
+    for entry, span in zip(entries, spans):
+        if isinstance(entry, Index) and not entry.is_mask and not entry.node.rank:
+            entry = entry.node
+        if isinstance(entry, bool):
+            raise Unsupported("indexing with a bool")
+        if entry is ...:
+            axis += rest
+        elif entry is None:
+            x, axis = build.unsqueeze(x, axis), axis + 1
+        elif isinstance(entry, slice):
+            x, axis = _slice(x, axis, entry), axis + 1
+        elif isinstance(entry, Index):
+            tensors[axis], axis = entry, axis + span
+        elif isinstance(entry, Node) and trace().needs_token(entry):
+            scalars[axis], axis = entry, axis + 1
+        else:
+            x = build.select(x, axis, _position(entry, x.shape[axis]))
+    return x, tensors, scalars
+
+
+def _wrapped(index: Node, size: Dim) -> Node:
+    return apply("where", apply("lt", index, 0), apply("add", index, size), index)
+
+
+def _checked(index: Node, size: Dim) -> Node:
+    """The index itself, with a fault if it is out of range."""
+    return build.take(ops.iota(size), 0, index)
+
+
+def _places(shape: Shape) -> Node:
+    return build.reshape(ops.iota(product(shape)), shape)
+
+
+def _pick(x: Node, indices: dict[int, Node], as_one_block: bool) -> Node:
+    """NumPy's indexing by several integer tensors."""
+    axes = sorted(indices)
+    shape = trace().assume_broadcast([index.shape for index in indices.values()])
+    merged = as_node(0)
+    for k, axis in enumerate(axes):
+        index = _wrapped(indices[axis], x.shape[axis])
+        index = _checked(index, x.shape[axis]) if len(axes) > 1 else index
+        merged = apply("add", apply("mul", merged, x.shape[axis]), index) if k else index
+    others = [k for k in range(x.rank) if k not in indices]
+    at = axes[0] if as_one_block else 0
+    moved = build.arrange(x, [*others[:at], *axes, *others[at:]])
+    joint = product(x.shape[axis] for axis in axes)
+    table = build.reshape(moved, (*moved.shape[:at], joint, *moved.shape[at + len(axes) :]))
+    return build.take(table, at, build.expand(merged, shape))
+
+
+def _advanced(x: Node, tensors: dict[int, Index], scalars: dict[int, Node]) -> Node:
+    if any(index.is_mask for index in tensors.values()):
+        raise Unsupported("a selection by a mask, whose size depends on its values")
+    if not tensors and not scalars:
+        return x
+    for axis in sorted(scalars, reverse=True):
+        x = _pick(x, {axis: scalars[axis]}, as_one_block=True)
+    indices = {axis - sum(gone < axis for gone in scalars): index.node for axis, index in tensors.items()}
+    return _pick(x, indices, max(indices) - min(indices) < len(indices)) if indices else x
+
+
+@rule("__getitem__")
+def get_item(x: Node, key: Any) -> Node:
+    return _advanced(*_split_key(x, key))
+
+
+def _put(x: Node, places: Node, values: Any, add: bool = False) -> Node:
+    return build.put(x, places, expand(values, places.shape), add)
+
+
+def _fitted(value: Any, rank: int) -> Node:
+    """An assignment may have extra leading axes of size 1."""
+    node = as_node(value)
+    return build.arrange(node, range(max(node.rank - rank, 0), node.rank))
+
+
+def assigned(lens: Node, old: Node, key: Any, value: Any) -> tuple[Node, Node]:
+    """For `x[key] = value`: the lens of the part of x that changes, and what it becomes."""
+    lens, (part, tensors, scalars) = _split_key(lens, key)[0], _split_key(old, key)
+    masks = {axis: index.node for axis, index in tensors.items() if index.is_mask}
+    if masks:
+        ((axis, mask),) = masks.items()
+        value, trailing = build.squeeze(as_node(value)), part.rank - axis - mask.rank
+        if len(tensors) + len(scalars) > 1 or value.rank > trailing:
+            raise Unsupported("an assignment of many values through a mask")
+        return lens, apply("where", build.reshape(mask, (*mask.shape, *[1] * trailing)), value, part)
+    if not tensors and not scalars:
+        return lens, expand(_fitted(value, part.rank), part.shape)
+    places = _advanced(_places(part.shape), tensors, scalars)
+    return lens, _put(part, places, _fitted(value, places.rank))
+
+
+@rule("select")
+def select(x: Node, dim: int, index: Any) -> Node:
+    return get_item(x, (*[slice(None)] * (dim % x.rank), index))
+
+
+@rule("narrow")
+def narrow(x: Node, dim: int, start: Any, length: Any) -> Node:
+    return build.narrow(x, dim, _position(start, x.shape[dim]), trace().dim(length))
+
+
+@rule("index_select")
+def index_select(x: Node, dim: int, index: Node) -> Node:
+    if x.shape[dim] == 1 and index.shape in ((), (1,)):
+        return x  # the sort order of one row; any other index would have been out of range
+    return build.take(x, dim, build.flatten(index))
+
+
+def _along(shape: Shape, dim: int, index: Node) -> Node:
+    """The flat place that each entry of a gather's or scatter's index names."""
+    dim %= len(shape)
+    total = _checked(index, shape[dim])
+    if product(shape[dim + 1 :]) != 1:
+        total = apply("mul", total, product(shape[dim + 1 :]))
+    for axis, size in enumerate(index.shape):
+        if axis != dim and size != 1:
+            steps = apply("mul", ops.iota(size), product(shape[axis + 1 :]))
+            total = apply("add", total, build.reshape(steps, (size, *[1] * (len(shape) - axis - 1))))
+    return total
+
+
+@rule("gather")
+def gather(x: Node, dim: int, index: Node) -> Node:
+    return build.take(build.flatten(x), 0, _along(x.shape, dim, index))
+
+
+@rule("take_along_dim")
+def take_along_dim(x: Node, indices: Node, dim: int) -> Node:
+    shape = list(x.shape)
+    shape[dim] = indices.shape[dim]
+    return gather(x, dim, expand(indices, shape))
+
+
+def _scatter(add: bool, x: Node, dim: int, index: Node, src: Any = None, value: Any = None) -> Node:
+    source = as_node(value if src is None else src)
+    for axis in range(source.rank):
+        source = build.narrow(source, axis, 0, index.shape[axis])
+    return _put(x, _along(x.shape, dim, index), source, add)
+
+
+def _index_put(add: bool, x: Node, dim: int, index: Node, source: Any = None, value: Any = None) -> Node:
+    return _put(
+        x, build.take(_places(x.shape), dim, build.flatten(index)), value if source is None else source, add
+    )
+
+
+rule("scatter")(functools.partial(_scatter, False))
+rule("scatter_add")(functools.partial(_scatter, True))
+rule("index_fill index_copy")(functools.partial(_index_put, False))
+rule("index_add")(functools.partial(_index_put, True))
+
+
+@rule("one_hot")
+def one_hot(x: Node, num_classes: Any) -> Node:
+    count = trace().dim(num_classes)
+    return apply("eq", build.unsqueeze(_checked(x, count), -1), ops.iota(count))

@@ -1,0 +1,326 @@
+"""Watches a model's PyTorch calls and builds the same computation from nodes."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
+
+from .._plan import build, ops
+from .._plan.graph import Node
+from .._plan.sizes import Size, product
+from . import host_calls, host_reads
+from .aliases import Alias, Aliases, storage_of, to_array, unsupported
+from .host_calls import HostCall, Operand, tensors_in
+from .lowering import RULES, Call, Index, call
+from .lowering.creation import assembled
+from .lowering.indexing import assigned
+from .numbers import TracedFloat, TracedInt, plain
+from .trace import Trace, Unsupported, active
+from .world import World
+
+_NO_MEANING = {"device", "dtype", "requires_grad", "memory_format", "layout", "pin_memory", "non_blocking",
+               "inplace", "out", "copy"}  # fmt: skip
+_RENAMED = {"axis": "dim", "keepdims": "keepdim"}
+_AUGMENTED = {
+    f"__i{op}__": f"__{op}__" for op in "add sub mul div truediv floordiv mod pow and or xor".split()
+}
+_RELABELS = {"squeeze", "unsqueeze", "t", "transpose", "swapaxes", "detach", "requires_grad"}  # in place
+_ABOUT_NO_VALUE = {"dim", "ndimension", "is_floating_point", "is_complex", "is_contiguous", "element_size",
+                   "data_ptr", "stride", "storage_offset", "get_device", "untyped_storage", "is_inference",
+                   "type", "__repr__", "__format__", "__hash__", "is_shared", "is_pinned", "is_signed",
+                   "_has_compatible_shallow_copy_type", "cudnn_is_acceptable", "result_type"}  # fmt: skip
+
+
+def name_of(function: Callable[..., Any]) -> str:
+    name = getattr(function, "__name__", type(function).__name__)
+    return function.__self__.__name__ if name == "__get__" else name  # type: ignore[attr-defined]
+
+
+def map_arguments(value: Any, change: Callable[[Any], Any]) -> Any:
+    if isinstance(value, (list, tuple)):
+        items = [map_arguments(item, change) for item in value]
+        return items if isinstance(value, list) else tuple(items)
+    if isinstance(value, dict):
+        return {key: map_arguments(item, change) for key, item in value.items()}
+    if isinstance(value, slice):
+        return slice(change(value.start), change(value.stop), change(value.step))
+    return change(value)
+
+
+def _nodes_in(value: Any) -> list[Node]:
+    if isinstance(value, (list, tuple)):
+        return [node for item in value for node in _nodes_in(item)]
+    return [] if value is None else [value]
+
+
+@contextlib.contextmanager
+def unwatched() -> Iterator[None]:
+    """For our own work in the midst of a recording."""
+    with torch._C.DisableTorchFunction():
+        yield
+
+
+class Recorder(TorchFunctionMode):
+    def __init__(self, world: World, symbols: list[int]) -> None:
+        super().__init__()
+        self.trace = Trace(symbols)
+        self.aliases = Aliases(self.trace)
+        self._world = world
+        self._own: set[int] = set()
+
+    @contextlib.contextmanager
+    def recording(self) -> Iterator[None]:
+        """Call inside `World.entered`."""
+        self._own = {id(leaf) for _, leaf in self._world.leaves() if isinstance(leaf, Tensor)}
+        # The built-in len() strips what a traced size knows, so the model's modules get one that does not.
+        lent = [namespace for namespace in self._world.globals if "len" not in namespace]
+        token = active.set(self.trace)
+        try:
+            for namespace in lent:
+                namespace["len"] = _traced_len
+            with self:
+                yield
+        finally:
+            active.reset(token)
+            for namespace in lent:
+                namespace.pop("len", None)
+
+    def give(self, tensor: Tensor, node: Node) -> None:
+        """Says what a tensor from outside holds."""
+        with unwatched():
+            self.aliases.define(tensor, node)
+
+    def feed(self, token: Tensor, phase: int) -> None:
+        """Says that a tensor holds the token of a step, and begins that step."""
+        if phase != self.trace.phase:
+            self.trace.phase, self._fed = phase, Node("fed", (), (), {"phase": phase})
+        with unwatched():
+            if self.aliases.knows(token):
+                self.aliases.write(token, self._fed)
+            else:
+                self.aliases.define(token, build.expand(self._fed, token.shape))
+
+    def node_of(self, tensor: Tensor) -> Node:
+        with unwatched():
+            if not self.aliases.knows(tensor) and id(tensor) not in self._own:
+                self._adopt(tensor)
+            node = self.aliases.read(tensor)
+            if tensor.numel() == 1 and not tensor.is_complex():
+                self.trace.scalars[node] = tensor.item()
+            return node
+
+    def _adopt(self, tensor: Tensor) -> None:
+        """NumPy and the old constructors make tensors unseen. Guess at their origin; verification judges."""
+        if isinstance(tensor, nn.Parameter) or tensor.is_complex() or not tensor.numel():
+            return
+        flat = tensor.flatten()
+        shape = [self.trace.loops.lengths.get(n, n) for n in tensor.shape]
+        if len(flat) == 1 and (source := self.trace.recognised(flat.item(), None)) is not None:
+            node = ops.size(source) if isinstance(source, Size) else source
+            self.trace.used(node)
+        elif any(isinstance(dim, Size) for dim in shape):
+            if torch.equal(flat, torch.arange(len(flat)).to(flat)):
+                node = build.reshape(ops.iota(product(shape)), shape)
+            elif (flat == flat[0]).all():
+                node = ops.const(flat[0].item())
+            else:
+                node = unsupported("a tensor made outside PyTorch's Python API", ())
+        else:
+            return
+        self.aliases.define(tensor, build.expand(node, shape))
+
+    def _symbolic(self, leaf: Any, is_data: bool = False) -> Any:
+        if isinstance(leaf, Tensor):
+            return self.node_of(leaf)
+        if isinstance(leaf, (np.generic, np.ndarray)) and leaf.size == 1:
+            source = self.trace.recognised(leaf.item(), leaf if leaf.ndim else leaf.item())
+        elif isinstance(leaf, (TracedInt, TracedFloat)):
+            source = leaf.source if leaf.trace is self.trace else plain(leaf)
+        elif isinstance(leaf, (int, float)) and not isinstance(leaf, bool):
+            source = self.trace.recognised(leaf, leaf) if is_data else self.trace.escaped.get(leaf, leaf)
+        else:
+            return leaf
+        if isinstance(source, Node):
+            self.trace.used(source)
+        return source
+
+    def _key(self, key: Any) -> Any:
+        def entry(item: Any) -> Any:
+            if isinstance(item, Tensor):
+                return Index(self.node_of(item), item.dtype in (torch.bool, torch.uint8))
+            if isinstance(item, (list, range)) or getattr(item, "ndim", 0) > 0:
+                values = torch.as_tensor(map_arguments(list(item), plain))
+                symbolic = map_arguments(list(item), self._symbolic)
+                return Index(assembled(symbolic), values.dtype == torch.bool)
+            return map_arguments(item, self._symbolic)
+
+        return tuple(map(entry, key)) if isinstance(key, tuple) else entry(key)
+
+    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        name, kwargs = name_of(function), kwargs or {}
+        real_args, real_kwargs = map_arguments((args, kwargs), plain)
+        run = functools.partial(function, *real_args, **real_kwargs)
+        if name in host_reads.NAMES and args and isinstance(args[0], Tensor):
+            return host_reads.read(self.trace, name, self.node_of(args[0]), run(), real_args[1:], real_kwargs)
+        if name == "__set__":
+            if function.__self__.__name__ == "data":
+                self.node_of(args[1])
+                run()
+                return self.aliases.bind(args[0], self.aliases.of(args[1])) and None
+            return run()
+        is_property = getattr(function, "__name__", "") == "__get__"
+        if (is_property and name not in (*RULES, "imag", "mH", "H")) or (name in _ABOUT_NO_VALUE - {"type"}):
+            return run()
+        return self._operation(function, name, args, kwargs, run)
+
+    def _operation(self, function: Any, name: str, args: Any, kwargs: Any, run: Callable[[], Any]) -> Any:
+        in_place = name in _AUGMENTED or (name.endswith("_") and not name.endswith("__"))
+        base = _AUGMENTED.get(name, name.removesuffix("_") if in_place else name)
+        first = args[0] if args else kwargs.get("input")
+        target = first if in_place or kwargs.get("inplace") or name == "__setitem__" else kwargs.get("out")
+        if name in ("__getitem__", "__setitem__"):
+            operands = [self.node_of(first), self._key(args[1]), *map_arguments(args[2:], self._symbolic)]
+        else:
+            is_data = name in ("tensor", "as_tensor")
+            operands = list(map_arguments(args, functools.partial(self._symbolic, is_data=is_data)))
+        options = {
+            _RENAMED.get(k, k): map_arguments(v, self._symbolic)
+            for k, v in kwargs.items()
+            if k not in _NO_MEANING
+        }
+        if "input" in options and not operands:
+            operands = [options.pop("input")]
+        for tensor in tensors_in(target):
+            self.node_of(tensor)
+        before = self._host_form(function, name, args, kwargs, target)
+        result = run()
+        outputs = tensors_in(result if target is None else target)
+        if not outputs and not (isinstance(result, (bool, int, float)) and tensors_in([args, kwargs])):
+            return result
+        if base.startswith(("empty", "new_empty")) or (
+            base == "new" and not isinstance([*args, 0][1], (list, Tensor))
+        ):
+            result.zero_()  # what the plan gives
+        call.set(Call(map_arguments(args or (first,), plain), kwargs, result if target is None else target))
+        try:
+            module = getattr(function, "__module__", None) or "torch"
+            if not module.startswith("torch") or module.startswith("torch._ops"):
+                raise Unsupported("not one of PyTorch's own functions")
+            if any(tensor.is_complex() for tensor in tensors_in([args, kwargs, result])):
+                raise Unsupported("complex numbers")
+            return self._lowered(base, first, target, operands, options, result)
+        except Exception:
+            if base in _RELABELS and target is not None:
+                raise
+        return self._left_to_pytorch(*before, first, target, result)
+
+    def _lowered(self, name: str, first: Any, target: Any, operands: list, options: dict, result: Any) -> Any:
+        aliases = self.aliases
+        if name == "__setitem__":
+            lens, value = assigned(aliases.of(first).lens, *operands)
+            if aliases.shows(call.get().args[2], aliases.of(first).cell, lens):
+                return None  # the second half of `x[key] += y`
+            if not first.is_floating_point():
+                value = (
+                    build.apply("ne", value, 0) if first.dtype == torch.bool else build.apply("trunc", value)
+                )
+            return aliases.write(first, value, lens)
+        rule, outputs = RULES[name], tensors_in(result)
+        if not outputs:
+            return host_reads.outcome(self.trace, rule(*operands, **options), result, name)
+        is_view = isinstance(first, Tensor) and first.numel() and storage_of(outputs[0]) == storage_of(first)
+        if is_view and (target is None or name in _RELABELS):
+            alias = aliases.of(first)
+            lenses = self._checked(rule(alias.lens, *operands[1:], **options), outputs)
+            if all(map(_is_lens, lenses)):
+                for tensor, lens in zip(outputs, lenses):
+                    if tensor is not first or lens is not alias.lens:
+                        aliases.bind(tensor, Alias(alias.cell, lens))
+                return result
+        nodes = self._checked(rule(*operands, **options), outputs)
+        for tensor, node in zip(outputs, nodes):
+            if target is None:
+                aliases.define(tensor, node)
+            else:
+                aliases.write(tensor, node)
+        return result
+
+    def _checked(self, lowered: Any, outputs: list[Tensor]) -> list[Node]:
+        nodes = _nodes_in(lowered)
+        if [ops.concrete(node.shape, self.trace.symbols) for node in nodes] != [x.shape for x in outputs]:
+            raise Unsupported("the rule gives another shape than PyTorch")
+        return nodes
+
+    def _host_form(
+        self, function: Any, name: str, args: Any, kwargs: Any, target: Any
+    ) -> tuple[HostCall, list[Node], list[Any], str]:
+        """The call as PyTorch would repeat it. Taken before it runs, since it may write to its operands."""
+        nodes: list[Node] = []
+        values: list[Any] = []
+
+        def placed(leaf: Any) -> Any:
+            source = self._symbolic(leaf)
+            if not isinstance(source, Node):
+                return source
+            if isinstance(leaf, nn.Parameter) and leaf is not target and source.op == "const":
+                return leaf
+            nodes.append(source)
+            values.append(leaf.clone() if leaf is target else leaf)
+            if isinstance(leaf, Tensor):
+                return Operand(len(nodes) - 1, source.shape, leaf.dtype, leaf.device)
+            return Operand(len(nodes) - 1, (), type(plain(leaf)))
+
+        def repeat(args: Any, kwargs: Any) -> list[Tensor]:
+            result = function(*args, **kwargs)
+            return tensors_in(args[0] if result is None else result) or [torch.tensor(result)]
+
+        arguments = map_arguments((args, {k: v for k, v in kwargs.items() if k != "out"}), placed)
+        return HostCall(repeat, arguments, function), nodes, values, host_calls.describe(function, name)
+
+    def _left_to_pytorch(
+        self,
+        host: HostCall,
+        operands: list[Node],
+        values: list[Any],
+        label: str,
+        first: Any,
+        target: Any,
+        result: Any,
+    ) -> Any:
+        outputs = tensors_in(result if target is None else target) or [torch.tensor(result)]
+        try:
+            arrays = [to_array(torch.as_tensor(plain(value))) for value in values]
+            nodes = host_calls.host_nodes(
+                host, operands, host_calls.probe_shapes(self.trace, host, operands, arrays), label
+            )
+            if [ops.concrete(x.shape, self.trace.symbols) for x in nodes] != [
+                to_array(x).shape for x in outputs
+            ]:
+                raise Unsupported("it gives another shape when called again")
+        except (Unsupported, ops.PlanError) as error:
+            nodes = [unsupported(f"{label}: {error}", to_array(tensor).shape) for tensor in outputs]
+        if target is None and not tensors_in(result):
+            return host_reads.outcome(self.trace, nodes[0], result, label)
+        for tensor, node in zip(outputs, nodes):
+            if target is None or self.aliases.of(tensor).lens.rank != node.rank:
+                self.aliases.define(tensor, node)
+            else:
+                self.aliases.write(tensor, node)
+        return result
+
+
+def _is_lens(node: Node) -> bool:
+    return node.op == "hole" or (node.op in ("view", "reshape") and _is_lens(node.inputs[0]))
+
+
+def _traced_len(value: Any) -> int:
+    if isinstance(value, Tensor) and active.get(None) is not None and value.dim():
+        return value.size(0)
+    return len(value)

@@ -1,0 +1,248 @@
+"""The user's code, in the forms that it comes in: run as it is, or recorded."""
+
+from __future__ import annotations
+
+import abc
+import contextlib
+import dataclasses
+import inspect
+import random
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, Protocol
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from .._nests import leaves, map_nest
+from .._plan import build, ops
+from .._plan.graph import Node, Plan
+from .._signature import InputSpec, OutputSpec
+from . import steps
+from .aliases import to_array
+from .host_calls import tensors_in
+from .numbers import TracedFloat, TracedInt, plain
+from .probes import Row
+from .recorder import Recorder, unwatched
+from .trace import Unsupported
+from .world import Contents, World
+
+
+def _cloned(row: Row) -> list[Tensor]:
+    return [x.clone() for x in row]
+
+
+@contextlib.contextmanager
+def same_random_state() -> Iterator[None]:
+    python, numpy = random.getstate(), np.random.get_state()
+    try:
+        with torch.random.fork_rng(devices=range(torch.cuda.device_count() * torch.cuda.is_initialized())):
+            yield
+    finally:
+        random.setstate(python)
+        np.random.set_state(numpy)
+
+
+def parameters_of(function: Callable[..., Any]) -> list[inspect.Parameter]:
+    try:
+        return [
+            *inspect.signature(
+                function.forward if isinstance(function, nn.Module) else function
+            ).parameters.values()
+        ]
+    except (TypeError, ValueError):
+        return []
+
+
+class Cursor(Protocol):
+    """One row in the midst of decoding, in the user's own code."""
+
+    def step(self, token: int) -> np.ndarray: ...
+
+    def fork(self) -> Cursor: ...
+
+
+class Subject(abc.ABC):
+    def __init__(self, *functions: Callable[..., Any]) -> None:
+        self.functions = functions
+        self.world = World(*functions)
+
+    def names(self, count: int) -> list[str]:
+        parameters = parameters_of(self.functions[0])
+        named = [p.name for p in parameters if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)]
+        return [named[k] if k < len(named) else f"input {k}" for k in range(count)]
+
+    @abc.abstractmethod
+    def run(self, row: Row, tokens: Sequence[int], contents: Contents | None = None) -> list[np.ndarray]:
+        """The outputs, or the scores after each token. A decoder may give fewer, but at least one."""
+
+    @abc.abstractmethod
+    def _recorded(self, recorder: Recorder, row: list[Tensor], tokens: Sequence[int]) -> list[Node]: ...
+
+    @abc.abstractmethod
+    def _plan(self, recorder: Recorder, inputs: list[Node], results: list[Node]) -> Plan: ...
+
+    def tokens_to_try(self) -> list[int]:
+        """Tokens on which Python may branch without the recorder's knowing."""
+        return []
+
+    def _read_matters(self, line: str, row: Row, tokens: Sequence[int]) -> bool:
+        return True
+
+    def record(
+        self, row: Row, specs: Sequence[InputSpec], sizes: Sequence[int], tokens: Sequence[int]
+    ) -> tuple[Plan, bool]:
+        """The plan, and whether a size went where the recorder could not follow."""
+        recorder = Recorder(self.world, list(sizes))
+        inputs = [ops.given(spec.shape, index) for index, spec in enumerate(specs)]
+        with self.world.entered(self.world.fresh()):
+            tensors = _cloned(row)
+            for tensor, node in zip(tensors, inputs):
+                recorder.give(tensor, build.unsqueeze(node, 0))
+            results = self._recorded(recorder, tensors, tokens)
+        trace = recorder.trace
+        matters = {
+            line: self._read_matters(line, row, tokens) for line in {p.line for p in trace.pins.values()}
+        }
+        for pin in trace.pins.values():
+            if matters[pin.line]:
+                trace.guards[pin.phase if trace.phase_of(pin.guard) else 0].append(pin.guard)
+        trace.exact.update(
+            node for node, spec in zip(inputs, specs) if not spec.is_float and spec.dtype != "bool"
+        )
+        return self._plan(recorder, inputs, results), trace.size_escaped
+
+
+class ForwardPass(Subject):
+    def call(self, row: Row, contents: Contents | None = None) -> Any:
+        with self.world.entered(contents or self.world.fresh()):
+            return self.functions[0](*_cloned(row))
+
+    def run(self, row: Row, tokens: Sequence[int], contents: Contents | None = None) -> list[np.ndarray]:
+        return [to_array(tensor) for tensor in tensors_in(self.call(row, contents))]
+
+    def output_specs(self, row: Row) -> Any:
+        """Finds each output's batch axis, by giving the model the row twice."""
+        result = self.call(row)
+        alone = tensors_in(result)
+        if not alone:
+            raise TypeError(f"the model must return tensors, but returned {type(result).__name__}")
+        twice: list[Tensor] = []
+        with contextlib.suppress(Exception):
+            twice = tensors_in(self.call(tuple(torch.cat([x, x]) for x in row)))
+        specs: dict[int, OutputSpec] = {}
+        for index, one in enumerate(alone):
+            two = twice[index].shape if len(twice) == len(alone) else one.shape
+            differing = [axis for axis, size in enumerate(two) if (size,) != one.shape[axis : axis + 1]]
+            adds_axis = len(two) > one.dim() if differing else one.shape[:1] != (1,)
+            axis = min([*differing, one.dim()][0], one.dim()) if differing else 0
+            specs.setdefault(
+                id(one), OutputSpec(index, str(one.dtype).removeprefix("torch."), axis, adds_axis)
+            )
+        return map_nest(result, lambda leaf: specs.get(id(leaf), leaf), {}, objects=True)
+
+    def _recorded(self, recorder: Recorder, row: list[Tensor], tokens: Sequence[int]) -> list[Node]:
+        with recorder.recording():
+            result = self.functions[0](*row)
+            for path, leaf in leaves(result, "result", objects=True):
+                if isinstance(leaf, (TracedInt, TracedFloat, np.ndarray)):
+                    raise Unsupported(f"{path} is not a tensor")
+            return [recorder.node_of(tensor) for tensor in tensors_in(result)]
+
+    def _plan(self, recorder: Recorder, inputs: list[Node], results: list[Node]) -> Plan:
+        return steps.forward_plan(recorder.trace, inputs, results)
+
+
+class Decoder(Subject):
+    bos_id: int | None
+    are_probabilities = False
+
+    @abc.abstractmethod
+    def cursor(self, row: Row) -> Cursor: ...
+
+    def _plan(self, recorder: Recorder, inputs: list[Node], results: list[Node]) -> Plan:
+        return steps.decoder_plan(recorder.trace, inputs, results, self.are_probabilities)
+
+
+class BadStep(TypeError):
+    """`step` does not return what it must."""
+
+
+@dataclasses.dataclass
+class _StepCursor:
+    subject: StartAndStep
+    contents: Contents
+    state: Any
+
+    def step(self, token: int) -> np.ndarray:
+        with self.subject.world.entered(self.contents):
+            scores, self.state = self.subject.call_step(self.subject.token(token), self.state)
+            return to_array(scores).flatten()
+
+    def fork(self) -> _StepCursor:
+        return _StepCursor(self.subject, *self.subject.world.fork(self.contents, self.state))
+
+
+class StartAndStep(Decoder):
+    def __init__(self, start: Callable[..., Any], step: Callable[..., Any], bos_id: int | None) -> None:
+        super().__init__(start, step)
+        self.bos_id = bos_id
+        self._device = next(
+            (weight.device for weight in self.world.weights if isinstance(weight, nn.Parameter)), None
+        )
+
+    def token(self, token: int) -> Tensor:
+        with unwatched():
+            return torch.tensor([token], device=self._device or "cpu")
+
+    def call_step(self, token: Tensor, state: Any) -> tuple[Tensor, Any]:
+        result = self.functions[1](token, state)
+        if not (isinstance(result, (tuple, list)) and len(result) == 2 and isinstance(result[0], Tensor)):
+            raise BadStep(f"step must return (scores, state), but returned {type(result).__name__}")
+        with unwatched():
+            if (
+                not result[0].is_floating_point()
+                or not result[0].dim()
+                or result[0].numel() != max(result[0].shape)
+            ):
+                raise BadStep(
+                    f"step's scores must be floats [rows, vocab], not {result[0].dtype} {[*result[0].shape]}"
+                )
+        return result[0], result[1]
+
+    def cursor(self, row: Row, contents: Contents | None = None) -> _StepCursor:
+        contents = contents or self.world.fresh()
+        with self.world.entered(contents):
+            state = self.functions[0](*_cloned(row))
+        return _StepCursor(self, contents, state)
+
+    def run(self, row: Row, tokens: Sequence[int], contents: Contents | None = None) -> list[np.ndarray]:
+        cursor = self.cursor(row, contents)
+        scores = [cursor.step(tokens[0])]
+        with contextlib.suppress(Exception):  # a decoder may have a longest output
+            scores.extend(map(cursor.step, tokens[1:]))
+        return scores
+
+    def python_values(self, state: Any) -> dict[Any, Any]:
+        """The plain numbers and strings in the state and on the modules."""
+        found = [*(((0, path), leaf) for path, leaf in leaves(state, "state", True)), *self.world.leaves()]
+        return {place: plain(leaf) for place, leaf in found if isinstance(leaf, (int, float, str, np.number))}
+
+    def _started(self, recorder: Recorder, row: list[Tensor]) -> Any:
+        with recorder.recording():
+            return self.functions[0](*row)
+
+    def _recorded(self, recorder: Recorder, row: list[Tensor], tokens: Sequence[int]) -> list[Node]:
+        state, scores, before = self._started(recorder, row), [], dict[Any, Any]()
+        with recorder.recording():
+            for phase, token in enumerate(map(self.token, tokens), 1):
+                recorder.feed(token, phase)
+                result, state = self.call_step(token, state)
+                scores.append(recorder.node_of(result))
+                now = self.python_values(state)
+                # Python could branch on a counter long after the last step that we verify.
+                for place, value in before.items() if phase > 2 else ():
+                    if repr(now.get(place, value)) != repr(value):
+                        raise Unsupported(f"the Python value `{place[1]}` changes from step to step")
+                before = now
+        return scores

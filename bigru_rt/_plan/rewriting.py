@@ -1,0 +1,94 @@
+"""Applies local rules to a plan until none fits."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Callable, Sequence
+from typing import TypeVar
+
+import numpy as np
+
+from . import ops
+from .evaluate import evaluate_nodes
+from .graph import Node, Plan, ordered
+from .interning import Interner
+
+T = TypeVar("T")
+Rule = Callable[[Node, "Facts"], "Node | None"]
+_MOST_PASSES = 32
+_NEVER_CONSTANT = ("given", "token", "slot", "size", "bind", "guard", "host")
+
+
+def fold_up(node: Node, memo: dict[Node, T], combine: Callable[[Node, list[T]], T]) -> T:
+    """A memoised recursion over a node's inputs, without the stack."""
+    for each in ordered([node], memo):
+        memo[each] = combine(each, [memo[x] for x in each.inputs])
+    return memo[node]
+
+
+def is_fixed(node: Node) -> bool:
+    """Whether the node's own sizes are the same for every row."""
+    return node.is_static and all(isinstance(dim, int) for dim in node.attrs.get("start", ()))
+
+
+def value_of(node: Node, dtype: type = np.float32) -> np.ndarray:
+    values: dict[Node, np.ndarray] = {}
+    evaluate_nodes(ordered([node]), values, [], dtype)
+    return values[node]
+
+
+class Facts:
+    """What rules may ask about any node, old or new."""
+
+    def __init__(self) -> None:
+        self.readers: Counter[Node] = Counter()
+        self._constant: dict[Node, bool] = {}
+        self._varying: dict[Node, bool] = {}
+
+    def is_constant(self, node: Node) -> bool:
+        return fold_up(
+            node, self._constant, lambda n, below: n.op not in _NEVER_CONSTANT and is_fixed(n) and all(below)
+        )
+
+    def varies(self, node: Node) -> bool:
+        return fold_up(node, self._varying, lambda n, below: n.op in ("token", "slot") or any(below))
+
+    def is_private(self, node: Node) -> bool:
+        """Whether one reader has the node to itself."""
+        return self.readers[node] <= 1
+
+
+def _one_pass(plan: Plan, rules: Sequence[Rule]) -> tuple[Plan, bool]:
+    readers = Counter(x for node in plan.nodes for x in set(node.inputs))
+    readers.update({*plan.outputs, *(root for step in plan.steps for root in step.roots)})
+    facts, intern, new, changed = Facts(), Interner(), dict[Node, Node](), False
+    for old in plan.nodes:
+        node = ops.rebuild(old, [new[x] for x in old.inputs])
+        better = next((found for rule in rules if (found := rule(node, facts)) not in (None, node)), None)
+        if better is not None:
+            ops.require(better.shape == node.shape, f"a rewrite changed the shape of {node}")
+        new[old] = intern(better or node)
+        facts.readers[new[old]] += readers[old]
+        changed |= new[old] is not old
+    return plan.mapped(new.__getitem__), changed
+
+
+def rewrite(plan: Plan, rules: Sequence[Rule]) -> Plan:
+    for _ in range(_MOST_PASSES):
+        plan, changed = _one_pass(plan, rules)
+        if not changed:
+            break
+    return plan
+
+
+def broadcast_axes(node: Node) -> set[int]:
+    """The axes along which the node repeats itself."""
+    if node.op != "view":
+        return set()
+    return {k for k, move in enumerate(node["axes"]) if move == ops.BROADCAST}
+
+
+def scalar_of(node: Node) -> float | None:
+    """The value of a constant that is the same everywhere."""
+    base = node.inputs[0] if node.op == "view" else node
+    return float(base["value"].flat[0]) if base.op == "const" and base["value"].size == 1 else None

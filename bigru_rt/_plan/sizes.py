@@ -1,0 +1,181 @@
+"""Sizes that are known only when a row arrives, as polynomials in the row's symbols.
+
+A symbol is the length of an input axis, or a number that a `bind` node reads from a tensor.
+Every symbol is at least 1. Equal polynomials compare equal, and a constant is a plain int.
+"""
+
+from __future__ import annotations
+
+import math
+import operator
+from collections import Counter
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple, TypeAlias
+
+Dim: TypeAlias = "int | Size"
+Shape: TypeAlias = "tuple[Dim, ...]"
+Term: TypeAlias = "tuple[tuple[Atom, ...], int]"
+
+
+class Atom(NamedTuple):
+    """`symbol` (whose index is `left`), or `div` (rounding down), `min` or `max` of two sizes."""
+
+    kind: str
+    left: Any
+    right: Any = 0
+
+
+@dataclass(frozen=True)
+class Size:
+    """A sum of terms, each a product of atoms times an integer."""
+
+    terms: tuple[Term, ...]
+
+    def __add__(self, other: Dim) -> Dim:
+        return _collect([*self.terms, *terms_of(other)])
+
+    def __mul__(self, other: Dim) -> Dim:
+        return _collect((a + b, m * n) for a, m in self.terms for b, n in terms_of(other))
+
+    __radd__, __rmul__ = __add__, __mul__
+
+    def __neg__(self) -> Dim:
+        return self * -1
+
+    def __sub__(self, other: Dim) -> Dim:
+        return self + -other
+
+    def __rsub__(self, other: Dim) -> Dim:
+        return -self + other
+
+    def __floordiv__(self, other: Dim) -> Dim:
+        return floor_divide(self, other)
+
+    def __rfloordiv__(self, other: Dim) -> Dim:
+        return floor_divide(other, self)
+
+    def __repr__(self) -> str:
+        def name(atom: Atom) -> str:
+            return f"n{atom.left}" if atom.kind == "symbol" else f"{atom.kind}({atom.left}, {atom.right})"
+
+        products = ([str(n)] * (n != 1 or not atoms) + [*map(name, atoms)] for atoms, n in self.terms)
+        return " + ".join("*".join(factors) for factors in products).replace("+ -", "- ")
+
+
+def terms_of(dim: Dim) -> tuple[Term, ...]:
+    return dim.terms if isinstance(dim, Size) else (((), dim),)
+
+
+def _collect(terms: Iterable[Term]) -> Dim:
+    total: Counter[tuple[Atom, ...]] = Counter()
+    for atoms, factor in terms:
+        total[tuple(sorted(atoms, key=repr))] += factor
+    kept = sorted(((atoms, n) for atoms, n in total.items() if n), key=lambda t: (-len(t[0]), repr(t[0])))
+    return Size(tuple(kept)) if any(atoms for atoms, _ in kept) else total[()]
+
+
+def _atom(kind: str, left: Dim, right: Dim = 0) -> Size:
+    return Size((((Atom(kind, left, right),), 1),))
+
+
+def symbol(index: int) -> Size:
+    return _atom("symbol", index)
+
+
+def product(dims: Iterable[Dim]) -> Dim:
+    total: Dim = 1
+    for dim in dims:
+        total = total * dim
+    return total
+
+
+def floor_divide(a: Dim, b: Dim) -> Dim:
+    if isinstance(b, int):
+        if isinstance(a, int):
+            return a // b
+        if b < 0:
+            return floor_divide(-a, -b)
+        whole = _collect((atoms, n // b) for atoms, n in a.terms if not atoms or n % b == 0)
+        rest = a - whole * b
+        return whole if isinstance(rest, int) else whole + _atom("div", rest, b)
+    quotient = _exact_quotient(a, b)
+    return _atom("div", a, b) if quotient is None else quotient
+
+
+def _exact_quotient(a: Dim, b: Size) -> Dim | None:
+    """Polynomial long division, which is what resolves the -1 of a reshape."""
+    lead, factor = b.terms[0]
+    quotient: Dim = 0
+    for _ in range(len(terms_of(a)) + 1):
+        if a == 0:
+            return quotient
+        divisible = [(t, n) for t, n in terms_of(a) if n % factor == 0 and Counter(lead) <= Counter(t)]
+        if not divisible:
+            break
+        atoms, n = divisible[0]
+        part = _collect([(tuple((Counter(atoms) - Counter(lead)).elements()), n // factor)])
+        a, quotient = a - part * b, quotient + part
+    return None
+
+
+def bounds(dim: Dim) -> tuple[float, float]:
+    """An interval that holds the size for every row."""
+    low = high = 0.0
+    for atoms, factor in terms_of(dim):
+        span = (float(factor), float(factor))
+        for atom in atoms:
+            corners = [x * y if x and y else 0.0 for x in span for y in _atom_bounds(atom)]
+            span = (min(corners), max(corners))
+        low, high = low + span[0], high + span[1]
+    return low, high
+
+
+def _atom_bounds(atom: Atom) -> tuple[float, float]:
+    if atom.kind == "symbol":
+        return 1, math.inf
+    (a, b), (c, d) = bounds(atom.left), bounds(atom.right)
+    if atom.kind != "div":
+        return _OPERATORS[atom.kind](a, c), _OPERATORS[atom.kind](b, d)
+    if a < 0 or c < 1:
+        return -math.inf, math.inf
+    return a // d, b if math.isinf(b) else b // c
+
+
+def at_least(a: Dim, b: Dim) -> bool:
+    """Whether a >= b is certain."""
+    return bounds(a - b)[0] >= 0
+
+
+def minimum(a: Dim, b: Dim) -> Dim:
+    return b if at_least(a, b) else a if at_least(b, a) else _atom("min", *sorted((a, b), key=repr))
+
+
+def maximum(a: Dim, b: Dim) -> Dim:
+    return a if at_least(a, b) else b if at_least(b, a) else _atom("max", *sorted((a, b), key=repr))
+
+
+_OPERATORS: dict[str, Callable[[Any, Any], Any]] = {"div": operator.floordiv, "min": min, "max": max}
+
+
+def evaluate(dim: Dim, symbols: Sequence[int]) -> int:
+    """The size for one row. Raises ZeroDivisionError where it divides by a size of 0."""
+    if isinstance(dim, int):
+        return dim
+    total = 0
+    for atoms, factor in dim.terms:
+        for kind, left, right in atoms:
+            if kind == "symbol":
+                factor *= int(symbols[left])
+            else:
+                factor *= _OPERATORS[kind](evaluate(left, symbols), evaluate(right, symbols))
+        total += factor
+    return total
+
+
+def symbols_in(dim: Dim) -> set[int]:
+    found: set[int] = set()
+    for atoms, _ in terms_of(dim):
+        for kind, left, right in atoms:
+            found |= {left} if kind == "symbol" else symbols_in(left) | symbols_in(right)
+    return found
