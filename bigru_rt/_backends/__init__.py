@@ -1,0 +1,1 @@
+"""The engines that run a plan. `interface.py` is what they have in common."""
