@@ -1,0 +1,117 @@
+"""The engine: checks the kernels that a plan needs, and runs what it can as CUDA graphs."""
+
+from __future__ import annotations
+
+import functools
+import sys
+import warnings
+
+import numpy as np
+from torch import Tensor
+
+from ..._errors import FallbackWarning
+from ..._plan.graph import Plan
+from .. import pytorch
+from ..interface import Batch, Decoded, Decoding, Fault, Request
+from ..pytorch.frame import Frame
+from ..pytorch.program import Program
+from ..pytorch.rows import Start, TorchRows
+from .buckets import Dims
+from .decoding import GraphedDecoding
+from .device import Gpu, gpu_for
+from .fused import FusedKernels
+from .graphs import Graphs
+from .sampler import fused_sample
+from .selfcheck import KERNELS, failures, shortfalls_of
+from .start import GraphedStart
+from .steps import STEPS_A_GRAPH, StepGraphs
+
+_GRU_KERNELS = ("linear", "gru", "gates")
+_KERNELS_OF = {
+    "linear": ("linear",),
+    "gru_step": _GRU_KERNELS,
+    "gru_sequence": _GRU_KERNELS,
+    "attention": ("attention",),
+}
+
+
+def sample(
+    logits: Tensor, request: Request, gpu: Gpu | None = None
+) -> tuple[np.ndarray, np.ndarray, list[Fault]]:
+    """`pytorch.sample` for a CUDA tensor."""
+    gpu = gpu or gpu_for(logits.device)
+    if failed := failures(gpu, ["sampler"]):
+        warnings.warn(f"bigru_rt: {shortfalls_of(failed)[0]}", FallbackWarning, stacklevel=2)
+        return pytorch.sample(logits, request)
+    return fused_sample(gpu, logits, request)
+
+
+class CudaRows(TorchRows):
+    def __init__(
+        self,
+        program: Program,
+        start: Start,
+        slots: list[Tensor],
+        dead: np.ndarray,
+        graphs: Graphs,
+        dims: Dims | None,
+    ) -> None:
+        super().__init__(program, start, slots, dead)
+        self._graphs, self._dims = graphs, dims
+
+    def decode(self, request: Request, keeps_state: bool = True) -> Decoding:
+        if self._dims is None or request.attention:
+            return super().decode(request)
+        return GraphedDecoding(self, request, self._graphs, self._dims, keeps_state)
+
+
+class CudaEngine(pytorch.TorchEngine):
+    """`shortfalls` names whatever does not run compiled. The caller warns of those that it starts with."""
+
+    def __init__(
+        self, plan: Plan, device: str = "cuda", precision: str = "float32", gpu: Gpu | None = None
+    ) -> None:
+        self._gpu = gpu = gpu or gpu_for(device)
+        used = {kernel for node in plan.nodes for kernel in _KERNELS_OF.get(node.op, ())}
+        needed = [kernel for kernel in KERNELS if kernel in used or (kernel == "sampler" and plan.step)]
+        failed = failures(gpu, needed)
+        self._usable = [kernel for kernel in needed if kernel not in failed]
+        self.shortfalls = shortfalls_of(failed)
+        super().__init__(plan, str(gpu.device), precision, FusedKernels(gpu, self._usable))
+
+        self._graphs = Graphs(gpu, self.shortfalls)
+        self._graphed_start = GraphedStart(self.program, self._graphs)
+        self._step_dims: Dims | None = None
+        if plan.step and any(node.op == "host" for node in self.program.schedule(False, pytorch.Want.LOGITS)):
+            self.shortfalls.append("the step calls Python, so it cannot be a CUDA graph")
+        elif "sampler" in self._usable:
+            self._step_dims = StepGraphs.dims_of(self.program)
+
+    def describe(self) -> list[str]:
+        precision, captures = self.program.precision, self._graphs.can_capture
+        held = (
+            "weights rounded to int8 but held as float32" if precision == "int8" else f"{precision} weights"
+        )
+        lines = [f"backend: CUDA on {self._gpu.name}, {held}"]
+        lines.append(f"kernels that passed their self-check: {', '.join(self._usable) or 'none'}")
+        if captures and self._graphed_start.is_possible:
+            lines.append("start: one CUDA graph for small batches")
+        if captures and self._step_dims is not None:
+            lines.append(f"decoding: CUDA graphs of {STEPS_A_GRAPH} steps, with sampling on the device")
+        return lines + self.shortfalls
+
+    def generate(self, batch: Batch, request: Request) -> Decoded:
+        with self._gpu.borrowed():
+            rows, faults = self.prefill(batch)
+            assert isinstance(rows, CudaRows)
+            decoded = rows.decode(request, keeps_state=False).run(sys.maxsize)
+        return decoded._replace(faults=sorted(faults + decoded.faults))
+
+    def _start(self, batch: Batch) -> Frame:
+        return self._graphed_start.run(batch) or super()._start(batch)
+
+    def _rows(self, start: Start, slots: list[Tensor], dead: np.ndarray) -> CudaRows:
+        rows = CudaRows(self.program, start, slots, dead, self._graphs, self._step_dims)
+        if "sampler" in self._usable:
+            rows.sampler = functools.partial(fused_sample, self._gpu)
+        return rows

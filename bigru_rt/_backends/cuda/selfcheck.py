@@ -1,0 +1,103 @@
+"""Holds each kernel to its plain definition, once for each device, before anything relies on it."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ..._oom import is_out_of_memory
+from ..interface import BIAS, SEEN, SETTINGS, Ragged, Request
+from ..pytorch import sample
+from ..pytorch.kernels import Kernels
+from ..pytorch.tensors import isolated
+from .arguments import WEIGHT_TYPES
+from .device import Gpu
+from .fused import FusedKernels
+from .sampler import fused_sample
+
+KERNELS = ("linear", "gru", "gates", "attention", "sampler")
+
+
+def _random(*shape: int) -> Tensor:
+    return torch.from_numpy(np.random.default_rng(shape).standard_normal(shape, np.float32))
+
+
+def _compare(gpu: Gpu, operation: str, *operands: Any) -> None:
+    """The definition runs on the CPU, where the user's TF32 setting cannot blur it."""
+    moved = [x.to(gpu.device) if isinstance(x, Tensor) else x for x in operands]
+    result = getattr(FusedKernels(gpu, KERNELS), operation)(*moved).cpu()
+    error = float((result - getattr(Kernels(), operation)(*operands)).abs().max())
+    if not error < 1e-3:
+        raise ArithmeticError(f"{operation} is off by {error:.2g}")
+
+
+def _linear(gpu: Gpu) -> None:
+    for dtype in WEIGHT_TYPES:
+        for lines, columns in ((1, 136), (5, 37)):
+            weight = (_random(6, columns) / 8).to(dtype)
+            _compare(gpu, "linear", _random(lines, columns), weight, _random(lines, 6), "tanh")
+
+
+def _gru(gpu: Gpu) -> None:
+    for dtype in WEIGHT_TYPES:
+        for lines, width in ((1, 8), (5, 3)):
+            state = (_random(lines, width), _random(3 * width, width).to(dtype), _random(3 * width))
+            fused = (_random(lines, 36), (_random(3 * width, 36) / 4).to(dtype))
+            _compare(gpu, "gru_step", _random(lines, 3 * width), *state, *fused)
+    _compare(gpu, "gru_sequence", _random(2, 3, 24), _random(2, 8), _random(2, 12, 4), _random(2, 12), None)
+
+
+def _gates(gpu: Gpu) -> None:
+    _compare(gpu, "gru_gates", _random(20, 51), _random(21, 51)[1:], _random(20, 17))
+
+
+def _attention(gpu: Gpu) -> None:
+    operands = (_random(2, 40, 20), _random(2, 20), _random(3, 20)[1:], _random(2, 40, 9), _random(2, 40))
+    mask, lengths = (_random(3, 40)[1:] > 1).float(), torch.from_numpy(np.array([40, 7], np.int64))
+    _compare(gpu, "attention", *operands, mask, -math.inf, lengths)
+
+
+def _sampler(gpu: Gpu) -> None:
+    settings = np.zeros(4, SETTINGS)
+    settings["temperature"], settings["top_k"] = [0, 0.7, 1, 1], [0, 40, 0, 300]
+    settings["top_p"], settings["min_p"] = [1, 0.9, 0.8, 1], [0, 0, 0, 0.01]
+    settings["repetition_penalty"], settings["presence_penalty"] = 1.3, 0.3
+    logits = _random(4, 1500) * 2
+    first, second = logits[0].topk(2).indices.tolist()
+    request = Request(
+        settings, True, Ragged.of([[(first, 1, 2)]], SEEN), Ragged.of([[(second, -math.inf)]], BIAS)
+    )
+    found, expected = fused_sample(gpu, logits, request), sample(logits, request)
+    if not np.array_equal(found[:2], expected[:2]) or found[2]:
+        raise ArithmeticError(f"it drew {found[0].tolist()}, not {expected[0].tolist()}")
+
+
+_CHECKS: dict[str, Callable[[Gpu], None]] = dict(zip(KERNELS, (_linear, _gru, _gates, _attention, _sampler)))
+
+
+def failures(gpu: Gpu, kernels: Iterable[str]) -> dict[str, str]:
+    """Why each of these kernels that cannot be used cannot. Running out of memory is raised instead."""
+    for kernel in (kernels := list(kernels)):
+        if kernel not in gpu.verdicts:
+            try:
+                with isolated(gpu.device), isolated(torch.device("cpu")):
+                    _CHECKS[kernel](gpu)
+                gpu.verdicts[kernel] = None
+            except Exception as error:
+                if is_out_of_memory(error):
+                    raise
+                gpu.verdicts[kernel] = str(error).strip().partition("\n")[0] or type(error).__name__
+    return {kernel: reason for kernel in kernels if (reason := gpu.verdicts[kernel])}
+
+
+def shortfalls_of(failed: dict[str, str]) -> list[str]:
+    """One line for each distinct cause."""
+    return [
+        f"plain PyTorch replaces the GPU's {', '.join(k for k in failed if failed[k] == reason)}: {reason}"
+        for reason in dict.fromkeys(failed.values())
+    ]

@@ -1,0 +1,92 @@
+"""A plan's start as one CUDA graph, for batches small enough that launches are most of the cost."""
+
+from __future__ import annotations
+
+import math
+
+import torch
+from torch import Tensor
+
+from ..._plan.graph import Node
+from ..interface import Batch
+from ..pytorch.engine import ceiling_of, padded_input
+from ..pytorch.extents import Extents
+from ..pytorch.fitting import misfits
+from ..pytorch.frame import Frame
+from ..pytorch.program import Program
+from ..pytorch.tensors import resized
+from .buckets import Bucket, BucketedExtents, Dims
+from .device import Gpu
+from .graphs import Graphs
+from .sampler import send
+
+MOST_POSITIONS = (
+    2048  # rows times length. A graph keeps its intermediate tensors for as long as it is cached.
+)
+
+
+def _copied(x: Tensor) -> Tensor:
+    """A copy in which what was broadcast still is."""
+    if 0 not in x.stride():
+        return x.clone()
+    return x[tuple(slice(None if stride else 1) for stride in x.stride())].clone().expand(x.shape)
+
+
+class StartGraph:
+    def __init__(
+        self, gpu: Gpu, program: Program, dims: Dims, shape: Bucket, ceilings: tuple[float, ...]
+    ) -> None:
+        plan = program.plan
+        self._program, self._dims, self._shape = program, dims, shape
+        self._table = dims.new_table(shape, gpu.device)
+        extents = BucketedExtents(dims, shape, self._table)
+        self._inputs = {
+            node: torch.zeros(extents.shape(node.shape), dtype=torch.float32, device=gpu.device)
+            for node in plan.inputs
+        }
+
+        def body() -> tuple[dict[Node, Tensor], Tensor | None]:
+            frame = Frame(program, BucketedExtents(dims, shape, self._table), dict(self._inputs))
+            frame.ceilings = dict(zip(plan.inputs, ceilings))
+            frame.run(plan.start_nodes)
+            return {node: frame[node] for node in (*program.kept, *plan.outputs)}, frame.faults.table
+
+        self._replay, (self._results, self._faults) = gpu.capture(body)
+
+    def run(self, batch: Batch, extents: Extents) -> Frame:
+        if self._table.numel():
+            send(self._table, self._dims.table_of(extents, self._shape))
+        for (node, buffer), column in zip(self._inputs.items(), batch.columns):
+            send(buffer, padded_input(column, node, extents, tuple(buffer.shape)))
+        self._replay()
+        values = {node: _copied(resized(x, extents.shape(node.shape))) for node, x in self._results.items()}
+        frame = Frame(self._program, extents, values)
+        frame.faults.table = None if self._faults is None else self._faults[:, : extents.rows].clone()
+        return frame
+
+
+class GraphedStart:
+    def __init__(self, program: Program, graphs: Graphs) -> None:
+        self._program, self._graphs, nodes = program, graphs, program.plan.start_nodes
+        self._dims = Dims(nodes)
+        used = {node.op for node in nodes}
+        computes = bool(used - {"given", "const", "view", "reshape", "size"})  # torch warns of an empty graph
+        self.is_possible = computes and not used & {"bind", "host"}
+        counts = (node.inputs[0].shape[0] for node in nodes if node.op in ("gather", "scatter"))
+        self._table_sizes = sorted({count for count in counts if isinstance(count, int)})
+
+    def run(self, batch: Batch) -> Frame | None:
+        """None where this batch is better, or can only be, run eagerly."""
+        program = self._program
+        if not self.is_possible or len(batch.symbols) * batch.symbols.max(initial=1) > MOST_POSITIONS:
+            return None
+        extents = Extents(batch.symbols.copy(), program.device)
+        if any(misfits(required, extents).any() for required in program.conditions.values()):
+            return None
+        # Ids that the host has found to fit a table need no check on the device.
+        found = map(ceiling_of, batch.columns)
+        ceilings = tuple(next((n for n in self._table_sizes if n >= ceiling), math.inf) for ceiling in found)
+        key = (self._dims.bucket_of(extents), ceilings)
+        with self._graphs.gpu.borrowed():
+            graph = self._graphs.get(key, lambda: StartGraph(self._graphs.gpu, program, self._dims, *key))
+            return None if graph is None else graph.run(batch, extents)

@@ -1,0 +1,95 @@
+// What each kernel is given. bigru_rt/_backends/cuda/arguments.py mirrors these layouts field for field.
+// Every pointer is device memory that the caller owns, and no output overlaps an input.
+#pragma once
+
+#include <cstdint>
+
+namespace bigru::cuda {
+
+using Index = std::int64_t;
+
+enum WeightType : Index { kFloat32, kFloat16, kBfloat16 };
+enum Activation : Index { kNone, kRelu, kTanh, kSigmoid };
+
+// float32 [lines, columns]. Strides count elements, and are 0 where it broadcasts.
+struct Matrix {
+  const float* data;
+  Index line_stride, column_stride;
+};
+
+// Contiguous [outputs, columns].
+struct Weights {
+  const void* data;
+  Index type, columns;
+};
+
+struct LinearArguments {
+  Matrix x, addend;
+  Weights weights;
+  float* output;  // [lines, outputs]
+  Index lines, outputs, activation;
+};
+
+// A GRU layer over `length` times in 1 or 2 `ways`; a decoder step has one time and one way.
+struct GruArguments {
+  Matrix gates;           // [lines * length, ways * 3 * width]: the input's side
+  Matrix hidden;          // [lines, ways * width]: the initial state
+  Weights weights;        // [ways * 3 * width, width]
+  const float* bias;      // [ways * 3 * width]
+  Matrix x;               // null, or [lines, columns], for one time and one way
+  Weights input_weights;  // [3 * width, columns], of the same type as `weights`
+  const Index* lengths;   // null, or [lines]; the output past a line's length is left unwritten
+  float* output;          // [lines, length, ways * width]
+  Index lines, length, ways, width;
+};
+
+struct GatesArguments {
+  Matrix given, own;  // [lines, 3 * width]: the input's and the state's side
+  Matrix hidden;      // [lines, width]
+  float* output;      // [lines, width]
+  Index lines, width;
+};
+
+// Settings, Legacy, Finish and Cause are those of bigru_rt/_backends/interface.py.
+struct Settings {
+  std::uint64_t seed, stream;
+  Index position, max_new_tokens, min_new_tokens, top_k;
+  double top_p;
+  float min_p, temperature, repetition_penalty, presence_penalty, frequency_penalty;
+  std::uint32_t flags;
+};
+
+enum Legacy : std::uint32_t { kCompoundRepetition = 1, kTopKKeepsTies = 2, kTopPMustExceed = 4 };
+enum Finish : Index { kRunning, kEos, kStop, kLength, kFault };
+enum Cause : Index { kNotedByStep = 0, kNan = 4, kAllBanned = 5 };
+
+constexpr Index kWindow = 32;  // the host reads the records at least once in this many draws
+
+// One row's decoding. The sampler advances it, and skips it once it has finished.
+struct Record {
+  Settings settings;
+  Index token;  // the last one drawn, which the next step reads
+  Index drawn, finish, kept, cause;
+  float fault_code, fault_index;  // written by the step
+  std::int32_t tokens[kWindow];   // draw i is at i % kWindow
+  float logprobs[kWindow];
+};
+static_assert(sizeof(Settings) == 80 && sizeof(Record) == 384);
+
+struct Counts {
+  std::int32_t in_prompt, in_output;
+};
+
+struct SamplerArguments {
+  Matrix logits;       // [rows, vocab]
+  Record* records;     // [rows]
+  float* scratch;      // [rows, vocab]
+  const float* bias;   // null, or [rows, vocab]
+  Counts* counts;      // null, or [rows, vocab]
+  const Index* eos;    // [eos_count], padded with -1
+  const Index* stops;  // [stop_count, stop_length], padded in front with -1
+  Index* recent;       // [rows, stop_length]: the last output tokens, padded in front with -1
+  Index rows, vocab, eos_count, stop_count, stop_length, wants_logprobs;
+};
+
+}  // namespace bigru::cuda

@@ -1,0 +1,13 @@
+// The one door to the GPU. It needs no CUDA header, so the host compiler can build the binding.
+#pragma once
+
+#include <cstdint>
+#include <string_view>
+
+namespace bigru::cuda {
+
+// Queues a kernel on a stream of the current device. `arguments` holds its struct from arguments.h.
+// Throws std::invalid_argument for bad arguments, and std::runtime_error if the launch fails.
+void launch_on_stream(std::string_view kernel, std::string_view arguments, std::uintptr_t stream);
+
+}  // namespace bigru::cuda

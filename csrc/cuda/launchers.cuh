@@ -1,0 +1,91 @@
+// Checks a kernel's arguments and chooses its grid. `start(kernel, blocks, threads, arguments...)` launches
+// it: on a stream in the extension, and on the CPU in the tests.
+#pragma once
+
+#include <cstring>
+#include <stdexcept>
+#include <string>
+#include <string_view>
+
+#include "sampler.cuh"
+
+namespace bigru::cuda {
+
+constexpr int kTile = 4;
+constexpr Index kMostTiles = 65535, kMostBlocks = 0x7FFFFFFF, kMostColumns = 1 << 30;
+
+inline void require(bool holds, const char* message) {
+  if (!holds) throw std::invalid_argument(message);
+}
+
+inline unsigned blocks_for(Index count, Index each, Index most = kMostBlocks) {
+  require(count > 0 && (count + each - 1) / each <= most, "a kernel's grid is empty or too large");
+  return static_cast<unsigned>((count + each - 1) / each);
+}
+
+// Calls `with` on a value of the weights' type.
+template <class With>
+void by_type(const Weights& weights, With with) {
+  require(weights.columns >= 0 && weights.columns <= kMostColumns, "the weights are too wide");
+  if (weights.type == kFloat32) return with(float{});
+  if (weights.type == kFloat16) return with(Float16{});
+  require(weights.type == kBfloat16, "unknown weight type");
+  with(Bfloat16{});
+}
+
+template <class Start>
+void launch(const LinearArguments& a, Start& start) {
+  const dim3 blocks(blocks_for(a.outputs, kProductWarps), blocks_for(a.lines, kTile, kMostTiles));
+  by_type(a.weights, [&](auto weight) {
+    using W = decltype(weight);
+    start(a.lines == 1 ? linear_kernel<W, 1> : linear_kernel<W, kTile>, blocks, kProductWarps * kWarp, a);
+  });
+}
+
+template <class Start>
+void launch(const GruArguments& a, Start& start) {
+  require(a.ways == 1 || a.ways == 2, "a GRU runs in one or two directions");
+  require(a.weights.columns == a.width, "a GRU's weights do not fit its state");
+  require(a.hidden.column_stride == 1 || a.ways * a.width == 1, "a GRU's state must have contiguous lines");
+  require(!a.x.data || (a.length == 1 && a.ways == 1 && a.input_weights.type == a.weights.type &&
+                        a.input_weights.columns <= kMostColumns),
+          "a GRU's input product fuses only into one step, with weights of one type");
+  const dim3 blocks(blocks_for(a.width, kProductWarps), blocks_for(a.lines, kTile, kMostTiles),
+                    static_cast<unsigned>(a.ways));
+  by_type(a.weights, [&](auto weight) {
+    using W = decltype(weight);
+    for (Index step = 0; step < a.length; ++step)
+      start(a.lines == 1 ? gru_kernel<W, 1> : gru_kernel<W, kTile>, blocks, kProductWarps * kWarp, a, step);
+  });
+}
+
+template <class Start>
+void launch(const GatesArguments& a, Start& start) {
+  start(gates_kernel, dim3(blocks_for(a.lines * a.width, kGatesThreads)), kGatesThreads, a);
+}
+
+template <class Start>
+void launch(const SamplerArguments& a, Start& start) {
+  require(a.vocab > 0 && a.vocab <= Index{1} << kIdBits, "the sampler takes 1 to 2**24 logits a row");
+  require(a.stop_count == 0 || a.stop_length > 0, "a stop sequence is empty");
+  start(sampler_kernel, dim3(blocks_for(a.rows, 1)), kSamplerThreads, a);
+}
+
+template <class Arguments>
+Arguments unpack(std::string_view bytes) {
+  Arguments arguments;
+  require(bytes.size() == sizeof arguments, "bigru_rt's CUDA extension is out of date: build it again");
+  std::memcpy(&arguments, bytes.data(), sizeof arguments);
+  return arguments;
+}
+
+template <class Start>
+void launch(std::string_view kernel, std::string_view arguments, Start start) {
+  if (kernel == "linear") return launch(unpack<LinearArguments>(arguments), start);
+  if (kernel == "gru") return launch(unpack<GruArguments>(arguments), start);
+  if (kernel == "gates") return launch(unpack<GatesArguments>(arguments), start);
+  if (kernel == "sampler") return launch(unpack<SamplerArguments>(arguments), start);
+  throw std::invalid_argument("there is no kernel " + std::string(kernel));
+}
+
+}  // namespace bigru::cuda

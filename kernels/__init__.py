@@ -1,0 +1,1 @@
+"""Triton kernels. Importing one needs Triton; importing this package does not."""
