@@ -1,0 +1,1 @@
+"""The public classes and functions, with the checks and fallbacks behind them."""

@@ -1,0 +1,158 @@
+"""A compiled model as one file."""
+
+from __future__ import annotations
+
+import collections
+import dataclasses
+import functools
+import json
+import os
+import types
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from .._nests import fields_of, is_record
+from .._plan import serial
+from .._plan.ops import require
+from .._plan.sizes import symbol
+from .._signature import InputSpec, OutputSpec, Signature
+from . import container
+from .core import Core
+from .engines import Options
+from .text import Tokenizer
+
+_DTYPES = {"bool", "bfloat16", "float16", "float32", "float64", "complex64", "complex128"}
+_DTYPES |= {f"{kind}{bits}" for kind in ("int", "uint") for bits in (8, 16, 32, 64)}
+
+
+def why_unsavable(core: Core) -> str | None:
+    if core.plain is None:
+        return next(iter(core.fallbacks), "the model runs in its own code")
+    labels = dict.fromkeys(node["label"] for node in core.plain.nodes if node.op == "host")
+    return f"it needs PyTorch for {', '.join(labels)}" if labels else None
+
+
+def _nest_to_json(value: Any) -> Any:
+    """A file cannot hold the user's classes, so it keeps the names of their fields."""
+    if isinstance(value, OutputSpec):
+        return {"tensor": dataclasses.astuple(value)}
+    if isinstance(value, tuple) and (names := getattr(value, "__match_args__", None)):
+        return {"named": [[name, _nest_to_json(item)] for name, item in zip(names, value)]}
+    if isinstance(value, (list, tuple)):
+        return {"list" if isinstance(value, list) else "tuple": [*map(_nest_to_json, value)]}
+    if isinstance(value, Mapping):
+        return {"dict": [[_nest_to_json(key), _nest_to_json(item)] for key, item in value.items()]}
+    if is_record(value):
+        return {"record": [[name, _nest_to_json(item)] for name, item in fields_of(value).items()]}
+    if value is None or isinstance(value, (int, float, str)):
+        return {"value": value}
+    raise ValueError(f"the model cannot be saved: it returns a {type(value).__name__}")
+
+
+@functools.cache
+def _tuple_class(names: tuple[str, ...]) -> Any:
+    def reduce(self: Any) -> tuple[Any, ...]:  # pickle could not find the class by its name
+        return _named_tuple, (names, tuple(self))
+
+    base = collections.namedtuple("Outputs", names, rename=True)  # type: ignore[misc]
+    return type("Outputs", (base,), {"__slots__": (), "__reduce__": reduce})
+
+
+def _named_tuple(names: tuple[str, ...], values: tuple[Any, ...]) -> Any:
+    return _tuple_class(names)(*values)
+
+
+def _nest_from_json(entry: Any, ranks: list[int]) -> Any:
+    ((kind, value),) = entry.items()
+    if kind == "tensor":
+        spec = OutputSpec(serial.whole(value[0]), value[1], serial.whole(value[2]), bool(value[3]))
+        require(spec.dtype in _DTYPES and spec.axis < ranks[spec.index] + spec.adds_axis, "bad output")
+        return spec
+    if kind == "dict":
+        return {_nest_from_json(key, ranks): _nest_from_json(item, ranks) for key, item in value}
+    if kind in ("named", "record"):
+        fields = {name: _nest_from_json(item, ranks) for name, item in value}
+        if kind == "record":
+            return types.SimpleNamespace(**fields)
+        return _named_tuple(tuple(fields), tuple(fields.values()))
+    if kind == "value":
+        return value
+    return {"list": list, "tuple": tuple}[kind](_nest_from_json(item, ranks) for item in value)
+
+
+def contents(core: Core) -> tuple[dict[str, Any], dict[str, np.ndarray]]:
+    assert core.plain is not None
+    plan, tensors = serial.to_json(core.plain)
+    signature = core.signature
+    description = {
+        "plan": plan,
+        "inputs": [[spec.name, spec.dtype] for spec in signature.inputs],
+        "outputs": _nest_to_json(signature.outputs),
+        "bos_id": signature.bos_id,
+        "eos_ids": signature.eos_ids,
+        "pad_id": signature.pad_id,
+        "scores": signature.scores,
+        "precision": core.options.precision,
+        "notes": core.notes,
+    }
+    return description, tensors
+
+
+def to_bytes(core: Core, tokenizer: Tokenizer | None, source_tokenizer: Tokenizer | None) -> bytes:
+    if reason := why_unsavable(core):
+        raise ValueError(f"the model cannot be saved, because a file holds no code: {reason}")
+    description, tensors = contents(core)
+    with container.malformed("the model", "cannot be saved"):  # better now than when it is loaded
+        stored = json.loads(json.dumps(description))
+        _signature(stored, serial.from_json(stored["plan"], tensors))
+    for name, each in (("tokenizer", tokenizer), ("source_tokenizer", source_tokenizer)):
+        if each is not None:
+            tensors[name] = np.frombuffer(each.json.encode(), np.uint8)
+    return container.pack("model", description, tensors)
+
+
+def _signature(description: Any, plan: Any) -> Signature:
+    inputs = tuple(
+        InputSpec(str(n), dtype, x.shape)
+        for (n, dtype), x in zip(description["inputs"], plan.inputs, strict=True)
+    )
+    sizes = {dim for spec in inputs for dim in spec.shape if not isinstance(dim, int)}
+    require(sizes == {symbol(k) for k in range(plan.input_symbols)}, "the inputs do not give the symbols")
+    require(all(spec.dtype in _DTYPES for spec in inputs), "unknown dtype")
+    if plan.step is None:
+        return Signature(inputs, _nest_from_json(description["outputs"], [x.rank for x in plan.outputs]))
+    (vocabulary,), bos_id = plan.step.scores.shape, description["bos_id"]
+    eos_ids, pad_id = tuple(map(serial.whole, description["eos_ids"])), description["pad_id"]
+    require(all(token < vocabulary for token in eos_ids), "an EOS id is outside the vocabulary")
+    require(type(pad_id) is int and -(2**63) <= pad_id < 2**63, "bad pad_id")
+    bos_id = None if bos_id is None else serial.whole(bos_id)
+    return Signature(inputs, None, vocabulary, bos_id, eos_ids, pad_id, str(description["scores"]))
+
+
+def from_bytes(data: bytes, name: str, options: Options, keep_precision: bool = False) -> Core:
+    description, tensors = container.unpack("model", data, name)
+    with container.malformed(name):
+        plan = serial.from_json(description["plan"], tensors)
+        signature, notes = _signature(description, plan), [*map(str, description["notes"])]
+        if keep_precision:
+            options = dataclasses.replace(options, precision=description["precision"])
+        tokenizers = [
+            Tokenizer(tensors[key].tobytes().decode()) if key in tensors else None
+            for key in ("tokenizer", "source_tokenizer")
+        ]
+    with container.malformed(name, "cannot be loaded"):
+        core = Core(signature, plan, options, notes)
+    core.tokenizer, core.source_tokenizer = tokenizers
+    return core
+
+
+def save(
+    path: str | os.PathLike[str], core: Core, tokenizer: Tokenizer | None, source: Tokenizer | None
+) -> None:
+    container.write_atomically(path, to_bytes(core, tokenizer, source))
+
+
+def load(path: str | os.PathLike[str], options: Options, keep_precision: bool) -> Core:
+    return from_bytes(container.read("model", path), os.fspath(path), options, keep_precision)

@@ -1,0 +1,132 @@
+"""What `generate` returns."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from .._backends.interface import Decoded, Finish, Hypothesis
+from .arrays import like
+from .text import Tokenizer, missing_tokenizer
+
+_REASONS = {Finish.EOS: "eos", Finish.STOP: "stop"}
+
+
+class Generation:
+    """New tokens for each row. With several results a source, each source's come one after another."""
+
+    # Not `cached_property`: on Python 3.11 it holds a lock, which a forked child could inherit for ever.
+    _tokens: Any = None
+    _reasons: list[str] | None = None
+    _text: list[str] | None = None
+
+    def __init__(
+        self, decoded: Decoded, device: Any, tokenizer: Tokenizer | None, scores: np.ndarray | None = None
+    ) -> None:
+        self._decoded, self._device, self._tokenizer, self._scores = decoded, device, tokenizer, scores
+
+    @property
+    def tokens(self) -> Any:
+        """int64 [rows, longest]: new tokens only, EOS included, `pad_id` after it."""
+        if self._tokens is None:
+            self._tokens = like(self._decoded.tokens, self._device)
+        return self._tokens
+
+    @property
+    def lengths(self) -> Any:
+        """int64 [rows]."""
+        return like(self._decoded.lengths, self._device)
+
+    @property
+    def finish_reasons(self) -> list[str]:
+        """For each row "eos", "stop" or "length"."""
+        if self._reasons is None:
+            self._reasons = [_REASONS.get(code, "length") for code in self._decoded.finish.tolist()]
+        return self._reasons
+
+    @property
+    def logprobs(self) -> Any:
+        """float32 [rows, longest] if asked for: the model's own, before temperature, bias and penalties."""
+        return None if self._decoded.logprobs is None else like(self._decoded.logprobs, self._device)
+
+    @property
+    def attention(self) -> list[Any] | None:
+        """If asked for: for each row, float32 [its tokens, its source's length]."""
+        weights = self._decoded.attention
+        return None if weights is None else [like(row, self._device) for row in weights]
+
+    @property
+    def scores(self) -> Any:
+        """float32 [rows] after a beam search: what it ranked the results by."""
+        return None if self._scores is None else like(self._scores, self._device)
+
+    @property
+    def text(self) -> list[str]:
+        """For each row, without its EOS and the tokenizer's special tokens."""
+        if self._tokenizer is None:
+            raise missing_tokenizer("`text`")
+        if self._text is None:
+            decoded = self._decoded
+            ends = decoded.lengths - (decoded.finish == Finish.EOS.value)
+            self._text = [self._tokenizer.decode(row[:n].tolist()) for row, n in zip(decoded.tokens, ends)]
+        return self._text
+
+    def __repr__(self) -> str:
+        return f"Generation(tokens={self.tokens!r}, finish_reasons={self.finish_reasons!r})"
+
+
+def _blank(rows: int, longest: int, pad_id: int, logprobs: bool, attention: bool) -> Decoded:
+    return Decoded(
+        np.full((rows, longest), pad_id, np.int64),
+        np.zeros(rows, np.int64),
+        np.full(rows, Finish.LENGTH.value, np.uint8),
+        np.zeros(rows, np.int64),
+        np.zeros((rows, longest), np.float32) if logprobs else None,
+        [np.zeros((0, 0), np.float32)] * rows if attention else None,
+        [],
+    )
+
+
+def merged(rows: int, pieces: Sequence[tuple[np.ndarray, Decoded]], request: Any) -> Decoded:
+    """Results for parts of a batch as one. A later piece replaces an earlier one's rows."""
+    if len(pieces) == 1 and not pieces[0][1].faults:
+        return pieces[0][1]
+    lengths = np.zeros(rows, np.int64)
+    for places, piece in pieces:
+        lengths[places] = piece.lengths
+    longest = int(lengths.max(initial=0))
+    whole = _blank(rows, longest, request.pad_id, request.logprobs, request.attention)
+    for places, piece in pieces:
+        width = min(piece.tokens.shape[1], longest)
+        whole.tokens[places] = request.pad_id
+        whole.tokens[places, :width] = piece.tokens[:, :width]
+        whole.lengths[places], whole.finish[places], whole.kept[places] = (
+            piece.lengths,
+            piece.finish,
+            piece.kept,
+        )
+        if whole.logprobs is not None and piece.logprobs is not None:
+            whole.logprobs[places] = 0
+            whole.logprobs[places, :width] = piece.logprobs[:, :width]
+        if whole.attention is not None:
+            for place, weights in zip(places, piece.attention or ()):
+                whole.attention[place] = weights
+    return whole
+
+
+def from_hypotheses(
+    ranked: Sequence[list[Hypothesis]], best: int, request: Any
+) -> tuple[Decoded, np.ndarray]:
+    """`best` rows for each source. Where a search found fewer, the rest are empty and score -inf."""
+    chosen = {row * best + k: each for row, found in enumerate(ranked) for k, each in enumerate(found[:best])}
+    longest = max((len(each.tokens) for each in chosen.values()), default=0)
+    whole = _blank(len(ranked) * best, longest, request.pad_id, request.logprobs, False)
+    scores = np.full(len(whole.lengths), -np.inf, np.float32)
+    for place, each in chosen.items():
+        whole.tokens[place, : len(each.tokens)] = each.tokens
+        whole.lengths[place], whole.finish[place], scores[place] = len(each.tokens), each.finish, each.score
+        if whole.logprobs is not None:
+            whole.logprobs[place, : len(each.tokens)] = each.logprobs
+    return whole, scores
