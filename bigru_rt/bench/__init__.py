@@ -1,0 +1,1 @@
+"""`python -m bigru_rt.bench`. Only the command line is public."""

@@ -1,0 +1,112 @@
+"""A model as ONNX graphs with static shapes, which is how the peers run fastest."""
+
+from __future__ import annotations
+
+import logging
+import os
+import platform
+import warnings
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from .._backends import native
+from .._nests import map_nest
+from ._eager import as_logits, modules_of, start_of, tensors_in
+from ._graph_peers import Graphs, import_onnxruntime
+from ._job import Job
+from ._stdout import stdout_to
+
+
+class _Function(nn.Module):
+    """The exporter takes a module, and finds the weights among its children."""
+
+    def __init__(self, function: Callable[..., Any], modules: list[nn.Module]) -> None:
+        super().__init__()
+        self.function, self.used = function, nn.ModuleList(modules)
+
+    def forward(self, *inputs: Tensor) -> tuple[Tensor, ...]:
+        return tuple(self.function(*inputs))
+
+
+def export(pieces: dict[str, Any], job: Job, folder: Path) -> Graphs:
+    request = job.requests[0]
+    modules, begin = modules_of(pieces, request.row(0).inputs), start_of(pieces)
+    inputs = [torch.tensor(x) for x in request.inputs]
+
+    def written(name: str, function: Callable[..., Any], example: Sequence[Tensor]) -> Path:
+        path, names = folder / f"{name}.onnx", [f"input_{k}" for k in range(len(example))]
+        module = _Function(function, modules).eval()
+        # A failed export prints its whole graph.
+        with (
+            warnings.catch_warnings(action="ignore"),
+            open(os.devnull, "w") as sink,
+            stdout_to(sink.fileno()),
+        ):
+            # The tracing exporter keeps ONNX's fused GRU operator, and takes a fraction of a second.
+            torch.onnx.export(module, tuple(example), str(path), input_names=names, dynamo=False)
+        return path
+
+    with torch.no_grad():
+        start = written("start", lambda *given: tensors_in(begin(*given)), inputs)
+        if not job.new_tokens:
+            return Graphs(start)
+        state, token = begin(*inputs), torch.from_numpy(job.prefix(request)[0])
+        before = tensors_in(state)
+
+        def flat_step(token: Tensor, *flat: Tensor) -> list[Tensor]:
+            given = iter(flat)
+            nest = map_nest(state, lambda x: next(given) if isinstance(x, Tensor) else x, _Forgetful(), True)
+            scores, after = pieces["step"](token, nest)
+            return [as_logits(pieces, scores), *tensors_in(after)]
+
+        separate = [x.clone() for x in before]
+        _, *after = flat_step(token, *separate)
+        if [x.shape for x in after] != [x.shape for x in before]:
+            raise ValueError("the state changes its shape from step to step")
+        # What a step hands on untouched, such as the encoder's output, is not copied out of the graph.
+        carried = tuple(k for k, x in enumerate(after) if x is not separate[k] or not x.equal(before[k]))
+
+        def changes(*given: Tensor) -> list[Tensor]:
+            logits, *flat = flat_step(*given)
+            return [logits, *(flat[k] for k in carried)]
+
+        return Graphs(start, written("step", changes, [token, *separate]), carried)
+
+
+class _Forgetful(dict[int, Any]):
+    """A memo that keeps nothing, since a tensor that a state holds twice is two inputs of the graph."""
+
+    def __setitem__(self, key: int, value: Any) -> None:
+        pass
+
+
+def quantised(graphs: Graphs) -> tuple[Graphs, set[str]]:
+    """ONNX Runtime's dynamic int8 form of the matrix products, and the operators that it ends up with."""
+    import_onnxruntime()
+    import onnx
+    from onnxruntime.quantization import QuantType, quantize_dynamic
+
+    operators: set[str] = set()
+    # Without VNNI, its products of full-range weights saturate, and about half of the tokens come out wrong.
+    has_vnni = not native.unavailable_reason() and "avx512_vnni" in native.supported_instruction_sets()
+    saturates = platform.machine() == "x86_64" and not has_vnni
+
+    def converted(path: Path) -> Path:
+        target = path.with_suffix(".int8.onnx")
+        quantize_dynamic(
+            path, target, ["MatMul"], per_channel=True, reduce_range=saturates, weight_type=QuantType.QInt8
+        )
+        operators.update(node.op_type for node in onnx.load(target).graph.node)
+        return target
+
+    logging.disable(logging.WARNING)  # it gives advice through the root logger
+    try:
+        return Graphs(
+            converted(graphs.start), graphs.step and converted(graphs.step), graphs.carried
+        ), operators
+    finally:
+        logging.disable(logging.NOTSET)

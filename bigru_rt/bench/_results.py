@@ -1,0 +1,145 @@
+"""What a run found. These fields are the JSON's; None is what was not measured or does not apply."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from typing import Any
+
+from ._job import OURS
+
+
+@dataclass
+class Check:
+    passed: bool
+    token_agreement: float | None = None
+    tokens: int | None = None
+    relative_error: float | None = None
+
+
+@dataclass
+class Timing:
+    request_ms: float
+    request_p99_ms: float | None
+    first_token_ms: float | None
+    token_p50_ms: float | None
+    token_p99_ms: float | None
+    fused_step_ms: float | None
+    tokens_per_second: float
+    requests_timed: int
+    tokens_timed: int
+
+    @property
+    def tail(self) -> tuple[float, float | None]:
+        """p50 and p99 of a token, or of a request where there are no tokens."""
+        if self.token_p50_ms is None:
+            return self.request_ms, self.request_p99_ms
+        return self.token_p50_ms, self.token_p99_ms
+
+
+@dataclass
+class Memory:
+    peak_mb: float
+    requests_mb: float | None
+    gpu_peak_mb: float | None
+
+
+@dataclass
+class Shares:
+    flop_share: float
+    flops_per_request: int
+    limit_gflop_per_second: float
+    bandwidth_share: float | None
+    working_set_bytes: int
+    limit_gb_per_second: float | None
+
+
+@dataclass
+class Result:
+    engine: str
+    precision: str
+    device: str
+    threads: int | None
+    error: str | None = None
+    check: Check | None = None
+    timing: Timing | None = None
+    busy_timing: Timing | None = None
+    memory: Memory | None = None
+    shares: Shares | None = None
+
+    @property
+    def label(self) -> str:
+        extras = [word for word in (self.precision, self.device) if word not in ("float32", "cpu")]
+        return " ".join([self.engine, *extras])
+
+    @property
+    def request_ms(self) -> float:
+        assert self.timing is not None
+        return self.timing.request_ms
+
+
+@dataclass
+class Speedup:
+    engine: str
+    over: str
+    times: float
+
+
+@dataclass
+class Case:
+    model: str
+    rows: int
+    length: int
+    new_tokens: int
+    sampling: dict[str, Any]
+    ten_times: str | None
+    results: list[Result] = field(default_factory=list)
+    speedups: list[Speedup] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)
+
+    @property
+    def size(self) -> str:
+        parts = [f"{self.rows} row{'s' * (self.rows != 1)}"]
+        parts += [f"length {self.length}"] * bool(self.length)
+        return ", ".join(parts + [f"{self.new_tokens} new tokens"] * bool(self.new_tokens))
+
+    def note(self, text: str) -> None:
+        if text not in self.notes:
+            self.notes.append(text)
+
+    def fastest(self) -> list[Result]:
+        """Each engine at its best thread count."""
+        best: dict[str, Result] = {}
+        for result in self.results:
+            if result.timing and result.request_ms <= best.get(result.label, result).request_ms:
+                best[result.label] = result
+        return list(best.values())
+
+    def compare(self) -> None:
+        """Ours against the fastest peer on its device: at its own precision if one ran, else in float32."""
+        fastest = self.fastest()
+        for ours in (result for result in fastest if result.engine == OURS):
+            peers = [peer for peer in fastest if peer.engine != OURS and peer.device == ours.device]
+            alike = [peer for peer in peers if peer.precision == ours.precision]
+            if rivals := alike or [peer for peer in peers if peer.precision == "float32"] or peers:
+                rival = min(rivals, key=lambda peer: peer.request_ms)
+                self.speedups.append(Speedup(ours.label, rival.label, rival.request_ms / ours.request_ms))
+
+
+@dataclass
+class Report:
+    command: str
+    hardware: dict[str, Any]
+    versions: dict[str, str]
+    cases: list[Case] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)
+
+    def growths(self) -> list[tuple[Case, Case, Result, Result]]:
+        """For each engine in each enlarged case: the base case, that case, and its result in both."""
+        found, base = [], None
+        for case in self.cases:
+            base = case if base is None or case.ten_times is None else base
+            before = {(result.label, result.threads): result for result in base.results if result.timing}
+            for result in case.results if case.ten_times else ():
+                if result.timing and (result.label, result.threads) in before:
+                    found.append((base, case, before[result.label, result.threads], result))
+        return found

@@ -1,0 +1,82 @@
+"""How close the native CPU engine comes to this machine's measured limits."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable, Sequence
+
+from .._api.core import Core
+from .._backends.native import NativeEngine, measure_limits
+from .._plan.graph import Node, Plan
+from .._plan.ops import concrete
+from ._job import Job
+from ._ours import OurRunner
+from ._results import Shares, Timing
+from ._timing import settle
+
+_WEIGHT_BYTES = {"float32": 4, "bfloat16": 2, "int8": 1}
+# For each thread count. A shared machine has slow spells of seconds, which would flatter the share.
+_best_gigaflops: dict[int, float] = {}
+
+
+def _multiply_adds(node: Node, symbols: Sequence[int]) -> int:
+    if node.op not in ("linear", "matmul", "gru_step", "gru_sequence", "attention"):
+        return 0
+    outputs = math.prod(concrete(node.shape, symbols))
+    shapes = [concrete(x.shape, symbols) for x in node.inputs]
+    if node.op == "attention":
+        return math.prod(shapes[0]) + math.prod(shapes[3])
+    if node.op in ("linear", "matmul"):
+        return outputs * shapes[0][-1]
+    return outputs * 3 * sum(weight[-1] for weight in (shapes[2], *shapes[5:]))
+
+
+def flops_of_row(plan: Plan, symbols: Sequence[int], steps: int) -> int:
+    """Two for each multiply-add of the products that remain after the rewrites."""
+
+    def total(nodes: Iterable[Node]) -> int:
+        return 2 * sum(_multiply_adds(node, symbols) for node in nodes)
+
+    return total(plan.start_nodes) + (steps * total(plan.step_nodes(plan.step.roots)) if plan.step else 0)
+
+
+def _symbols(core: Core, plan: Plan, job: Job) -> list[int]:
+    given = core.inputs(job.requests[0].inputs).symbols[0].tolist()
+    return given + [job.length] * (plan.symbols - len(given))  # those read from a tensor are packing lengths
+
+
+def _step_bytes(engine: NativeEngine, runner: OurRunner, job: Job) -> int:
+    """The weights that a step reads, for the mix of screened and dense steps that this job gets."""
+    before, cost = engine.draws(), engine.cost()
+    runner.run(job, job.requests[0])
+    dense, screened = engine.draws().dense - before.dense, engine.draws().screened - before.screened
+    return (dense * cost.step_bytes + screened * cost.screened_step_bytes) // max(dense + screened, 1)
+
+
+def shares(runner: OurRunner, job: Job, timing: Timing) -> Shares | None:
+    core: Core = runner.model._core
+    if core.plan is None or core.placement is None or not isinstance(core.placement.engine, NativeEngine):
+        return None
+    plan, engine, symbols = core.plan, core.placement.engine, _symbols(core, core.plan, job)
+    if job.new_tokens:
+        working_set = read = _step_bytes(engine, runner, job)
+        milliseconds = timing.fused_step_ms
+    else:
+        layers = [node for node in plan.nodes if node.op == "gru_sequence"]
+        sizes = [node.inputs[2]["value"].size * _WEIGHT_BYTES[engine.precision] for node in layers]
+        read = sum(size * concrete(node.shape, symbols)[-2] for size, node in zip(sizes, layers))
+        working_set, milliseconds = max(sizes, default=0), timing.request_ms
+    read *= sum(1 for _ in core.inputs(job.requests[0].inputs).chunks(core.placement.chunk_rows))
+    steps = job.new_tokens and job.new_tokens + len(job.prefix(job.requests[0])) - 1
+    flops = job.rows * flops_of_row(plan, symbols, steps)
+    settle()
+    gigaflops, gigabytes = measure_limits(engine.threads, max(working_set, 1))
+    gigaflops = _best_gigaflops[engine.threads] = max(gigaflops, _best_gigaflops.get(engine.threads, 0))
+    return Shares(
+        flop_share=flops / timing.request_ms / 1e6 / gigaflops,
+        flops_per_request=flops,
+        limit_gflop_per_second=gigaflops,
+        bandwidth_share=read / milliseconds / 1e6 / gigabytes if read and milliseconds else None,
+        working_set_bytes=working_set,
+        limit_gb_per_second=gigabytes if working_set else None,
+    )

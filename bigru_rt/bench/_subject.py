@@ -1,0 +1,121 @@
+"""A model under test: compiled once, with its reference and its requests."""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Iterator
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+from .._api.core import Core
+from .._api.entry_points import load
+from .._api.model_file import why_unsavable
+from .._errors import FallbackWarning
+from . import _inputs, _ours
+from ._eager import Eager, modules_of
+from ._job import Job, Opener, Request, UsageError, brief
+from ._options import Options
+from ._peer_loop import Stepper
+from ._sources import SHAPES, is_saved, pieces_of
+
+_DEFAULT_LENGTH = _DEFAULT_NEW_TOKENS = 32
+_DISTINCT_ROWS = 16
+GROWTH = 10
+
+
+class _PlanInPyTorch(Stepper):
+    """The reference for a saved file, which holds no PyTorch model."""
+
+    def __init__(self, path: str) -> None:
+        super().__init__()
+        self._model = load(path, device="cpu", backend="torch", precision="float32")
+
+    def start(self, inputs: tuple[np.ndarray, ...]) -> Any:
+        return self._model(*inputs) if callable(self._model) else self._model.prefill(*inputs)
+
+    def step(self, tokens: np.ndarray, state: Any) -> tuple[np.ndarray, Any]:
+        scores = state.step(tokens)
+        with np.errstate(divide="ignore"):
+            return np.log(scores) if self._model._core.signature.scores == "probabilities" else scores, state
+
+
+class Subject:
+    def __init__(self, name: str, inputs_file: str | None, folder: Path) -> None:
+        torch.set_num_threads(1)  # for small models more only spin, and on a busy machine for a long time
+        self.name = name
+        self.pieces = None if is_saved(name) else pieces_of(name)
+        self._example: Request | None = None
+        try:
+            with warnings.catch_warnings(action="ignore", category=FallbackWarning):  # they become notes
+                self._prepare(inputs_file, folder)
+        except (OSError, TypeError, ValueError, RuntimeError) as error:
+            raise UsageError(
+                f"cannot {'compile' if self.pieces else 'load'} {name}: {brief(error)}"
+            ) from error
+
+    def _prepare(self, inputs_file: str | None, folder: Path) -> None:
+        pieces = self.pieces
+        model = _ours.compiled(pieces, device="cpu") if pieces else load(self.name, device="cpu")
+        self.core: Core = model._core
+        if inputs_file:
+            self._example = _inputs.from_file(self.core, inputs_file)
+        elif pieces and self.name not in SHAPES:
+            self._example = _inputs.from_example(self.core, pieces["example"], pieces.get("prompt"))
+        self.reference: Stepper
+        if pieces is None:
+            self._open, self.reference = partial(_ours.open_file, self.name), _PlanInPyTorch(self.name)
+            return
+        example = self._example or _inputs.from_example(self.core, pieces["example"], None)
+        modules_of(pieces, example.row(0).inputs)
+        self.reference = Eager(pieces, threads=1)
+        plan = self.core.plan
+        if plan is None or why_unsavable(self.core) or any(node.op == "guard" for node in plan.nodes):
+            self._open = partial(_ours.open_source, self.name)  # it may need its code
+        else:
+            model.save(folder / "model.bigru")
+            self._open = partial(_ours.open_file, str(folder / "model.bigru"))
+
+    def opener(self, threads: int | None, precision: str, device: str) -> Opener:
+        return partial(self._open, threads=threads, precision=precision, device=device)
+
+    def jobs(self, options: Options) -> Iterator[tuple[str | None, Job]]:
+        """Each job, and what it has ten times as much of as the last one that names nothing."""
+        shape, example = SHAPES.get(self.name), self._example
+        usual = (
+            _inputs.length_of(self.core, example) if example else shape.length if shape else _DEFAULT_LENGTH
+        )
+        length = usual and (options.length or usual)
+        tokens = options.new_tokens or (shape.new_tokens if shape else _DEFAULT_NEW_TOKENS)
+        tokens = tokens if self.core.signature.vocabulary else 0
+        sampling = dict(shape.sampling if shape else {}) if options.sampling is None else options.sampling
+        sampling = sampling if tokens else {}
+        for rows in options.rows or [example.rows if example else shape.rows if shape else 1]:
+            yield None, self._job(rows, length, tokens, sampling)
+            if options.scaling:
+                if length:
+                    yield "length", self._job(rows, length * GROWTH, tokens, sampling)
+                yield "rows", self._job(rows * GROWTH, length, tokens, sampling)
+                if tokens:
+                    yield "new tokens", self._job(rows, length, tokens * GROWTH, sampling)
+
+    def _job(self, rows: int, length: int, new_tokens: int, sampling: dict[str, Any]) -> Job:
+        if self._example is None:
+            random = np.random.default_rng(0)
+            requests = [
+                _inputs.random_request(self.core, rows, length, random)
+                for _ in range(0, _DISTINCT_ROWS, rows)
+            ]
+        else:
+            firsts = range(0, min(self._example.rows, _DISTINCT_ROWS), rows)
+            requests = [_inputs.resized(self.core, self._example, first, rows, length) for first in firsts]
+        return Job(
+            requests,
+            _inputs.length_of(self.core, requests[0]),
+            new_tokens,
+            self.core.signature.bos_id,
+            sampling,
+        )
