@@ -1,0 +1,54 @@
+"""`bigru-rt info`: what this installation can use on this machine."""
+
+from __future__ import annotations
+
+import argparse
+import json
+import platform
+from typing import Any
+
+from .. import __version__
+from .._backends import native
+
+HELP = "show the instruction set, threads, CUDA build, devices and Triton's version"
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--json", action="store_true", help="write one JSON object")
+
+
+def _facts() -> dict[str, Any]:
+    import torch
+
+    from .._backends.cuda import cuda_info
+
+    problem = native.unavailable_reason()
+    return {
+        "version": __version__,
+        "python": platform.python_version(),
+        "torch": str(torch.__version__),
+        "native": problem is None,
+        **({"native_problem": problem} if problem else {}),
+        "instruction_set": None if problem else native.instruction_set(),
+        "instruction_sets": [] if problem else list(native.supported_instruction_sets()),
+        "threads": native.default_threads(),
+        **cuda_info(),
+    }
+
+
+def _shown(value: Any) -> str:
+    if isinstance(value, bool):
+        return "yes" if value else "no"
+    if isinstance(value, list):
+        return ", ".join(map(_shown, value)) or "none"
+    if isinstance(value, dict):
+        details = f"compute capability {value['capability']}, {value['memory_bytes'] / 2**30:.0f} GiB"
+        return f"cuda:{value['index']} {value['name']} ({details})"
+    return "none" if value is None else str(value)
+
+
+def run(args: argparse.Namespace) -> int:
+    facts = _facts()
+    lines = (f"{name:<18}{_shown(value)}" for name, value in facts.items())
+    print(json.dumps(facts, indent=2) if args.json else "\n".join(lines))
+    return 0
