@@ -59,6 +59,7 @@ Packed::Packed(const Kernels& kernels, const float* weight, Index width, Index d
   m.width = width;
   m.depth = depth;
   m.groups = ceil_div(depth, m.format == Format::Float32 ? 1 : m.format == Format::Bfloat16 ? 2 : 4);
+  if (m.format == Format::Int8) m.groups = round_up(m.groups, kernels.int8_groups);
   m.panels = ceil_div(rows, panel);
   // On small pages, a matrix that nearly fills a core's cache falls unevenly on its sets.
   words_.reserve(m.panels * m.groups * panel, 0, kHugePage / 4);

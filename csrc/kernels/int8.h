@@ -1,7 +1,7 @@
-// Rounding activations to bytes, and multiplying bytes.
+// Rounding activations to bytes, and multiplying bytes. AVX2 has its own way, in int8_avx2.h.
 #pragma once
 
-#include "kernels/vector_math.h"
+#include "kernels/factor.h"
 
 namespace bigru {
 namespace {
@@ -14,55 +14,11 @@ constexpr int kInt8Offset = 0, kInt8Rows = 6;
 constexpr int kInt8Offset = 0, kInt8Rows = 3;
 #endif
 
-#if defined(__AVX2__) && !defined(__AVX512F__)
-// AVX2 multiplies unsigned by signed bytes, and saturates a pair of products at 2^15. So an activation is
-// held as its size and a mask of its sign, which flips the weight's bits. A pair is then at most
-// 2 * 127 * 128. Flipping gives -w - 1, but unlike a negation it leaves the multipliers free. A Factor's
-// `excess` takes back the 1.
-constexpr int kInt8Words = 2;
-
-struct FourBytes {
-  Words sizes, signs;
-};
-
-BIGRU_INLINE FourBytes spread_bytes(const char* x) {
-  return {Words{} + load<std::uint32_t>(x), Words{} + load<std::uint32_t>(x + 4)};
-}
-
-BIGRU_INLINE void store_bytes(std::int8_t* to, Ints x) {
-  const __m256i shorts = _mm256_packs_epi32(_mm256_abs_epi32(__m256i(x)), __m256i(x >> 31));
-  const __m256i bytes = _mm256_permute4x64_epi64(_mm256_packs_epi16(shorts, shorts), 0b1000);
-  _mm_storeu_si128(reinterpret_cast<__m128i*>(to), _mm256_castsi256_si128(bytes));
-}
-
-BIGRU_INLINE Words excess_of(Ints x) { return Words(x & (x >> 31)); }
-#else
-constexpr int kInt8Words = 1;  // that four activations take
-
-using FourBytes = Words;
-
-BIGRU_INLINE FourBytes spread_bytes(const char* x) { return Words{} + load<std::uint32_t>(x); }
-
-BIGRU_INLINE void store_bytes(std::int8_t* to, Ints x) {
-  using Bytes = std::int8_t __attribute__((vector_size(kLanes)));
-  const Bytes bytes = __builtin_convertvector(x, Bytes);
-  __builtin_memcpy(to, &bytes, sizeof bytes);
-}
-
-BIGRU_INLINE Words excess_of(Ints x) { return kInt8Offset * Words(x); }
-#endif
-
-// Adds to each lane the products of its four bytes of w and x, which lie in [-127, 127], and their excess.
-// Never saturates.
-BIGRU_INLINE Words dot_bytes(Words sum, Words w, FourBytes x) {
+// Adds to each lane the products of its four bytes of w and x. Never saturates.
+BIGRU_INLINE Words dot_bytes(Words sum, Words w, Words x) {
 #if defined(__AVX512VNNI__)
   // As an intrinsic, GCC 12 copies every sum to another register and back on each turn of the loop.
   asm("vpdpbusd %2, %1, %0" : "+v"(sum) : "v"(w), "v"(x));
-  return sum;
-#elif defined(__AVX2__) && !defined(__AVX512F__)
-  const __m256i pairs = _mm256_maddubs_epi16(__m256i(x.sizes), __m256i(w ^ x.signs));
-  sum += Words(_mm256_madd_epi16(pairs, _mm256_set1_epi16(1)));
-  asm("" : "+x"(sum));  // or GCC starts all of a tile's products first, and spills them
   return sum;
 #elif defined(__SSE2__)
   using Shorts = std::int16_t __attribute__((vector_size(4 * kLanes)));
@@ -82,34 +38,37 @@ BIGRU_INLINE Words dot_bytes(Words sum, Words w, FourBytes x) {
 #endif
 }
 
-// One line as a tile reads it: floats, or bytes that stand for `scale` times as much.
-struct Factor {
-  const void* data;
-  float scale;
-  std::uint32_t excess;  // what dot_bytes adds to every sum, beyond the products
-};
+// One turn of a tile's loop takes this many groups of weights, and bytes of each line.
+constexpr int kTurnGroups = 1, kTurnBytes = 4;
+
+// Adds one turn of one panel to sum[row][column to column + 2]. The lines' bytes start at x[row] + at.
+template <int Rows, int Columns>
+BIGRU_INLINE void add_turn(const std::uint32_t* words, const char* const* x, Index at,
+                           Words (&sum)[Rows][Columns], int column) {
+  const Words w[3] = {load<Words>(words), load<Words>(words + kLanes), load<Words>(words + 2 * kLanes)};
+  BIGRU_UNROLL for (int r = 0; r < Rows; ++r) {
+    const Words four = Words{} + load<std::uint32_t>(x[r] + at);
+    BIGRU_UNROLL for (int c = 0; c < 3; ++c) sum[r][column + c] = dot_bytes(sum[r][column + c], w[c], four);
+  }
+}
 
 // Rounds x to bytes, padded to a whole vector. What is left over goes to `residual` unless that is null.
 inline Factor quantize(const float* x, Index n, std::int8_t* bytes, float* residual) {
-  Vec peaks{}, poison{};
+  using Bytes = std::int8_t __attribute__((vector_size(kLanes)));
+  const Extent extent(x, n);
+  const float scale = extent.usable() ? extent.peak / 127 : 0,
+              inverse = extent.usable() ? 127 / extent.peak : 0;
+  Words sums{};
   each_vector(n, [&](Index i, Index left) {
-    const Vec value = load_first(x + i, left);
-    peaks = greater(peaks, magnitude(value));
-    poison += value * 0.0f;
-  });
-  const float peak = highest(peaks);
-  const bool finite = !any_nan(poison), usable = finite && peak > 1e-30f;
-  const float scale = usable ? peak / 127 : 0, inverse = usable ? 127 / peak : 0;
-  Words excess{};
-  each_vector(n, [&](Index i, Index left) {
-    const Vec value = finite ? load_first(x + i, left) : Vec{};
+    const Vec value = extent.finite ? load_first(x + i, left) : Vec{};
     const Vec rounded = (value * inverse + kRounder) - kRounder;
     const Ints whole = __builtin_convertvector(rounded, Ints);
-    store_bytes(bytes + kInt8Words * i, whole);
-    excess += excess_of(whole);
+    const Bytes narrow = __builtin_convertvector(whole, Bytes);
+    __builtin_memcpy(bytes + i, &narrow, sizeof narrow);
+    sums += Words(whole);
     if (residual) store_first(residual + i, left, mul_add(rounded, splat(-scale), value));
   });
-  return {bytes, finite ? scale : kNan, total(excess)};
+  return {bytes, extent.finite ? scale : kNan, kInt8Offset * total(sums)};
 }
 
 }  // namespace

@@ -71,6 +71,7 @@ struct Kernels {
   const char* name;
   Index lanes;
   int int8_offset;  // added to each int8 weight when it is packed
+  int int8_groups;  // an int8 matrix is padded to a multiple of this many groups
 
   void (*linear)(const Matrix& weight, Function activation, const Patch& patch);
   // `input` may be null; bias is [3 * width].

@@ -22,7 +22,9 @@ BIGRU_INLINE void sweep(const Patch& patch, Index most_panels, Body body) {
 }
 
 // An odd number of cache lines, so that the lines of a tile do not share a cache set.
-constexpr Index byte_stride(Index depth) { return ((kInt8Words * depth + 63) / 64 | 1) * 64; }
+constexpr Index byte_stride(Index depth) {
+  return ((depth / (4 * kTurnGroups) * kTurnBytes + kTurnBytes + 63) / 64 | 1) * 64;
+}
 
 // Uses the front of the scratch, and moves it on.
 inline Product prepare(const Matrix& m, const Patch& patch, const float* Line::* which, std::int8_t*& scratch,

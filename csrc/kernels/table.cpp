@@ -11,6 +11,7 @@ constinit const Kernels BIGRU_ISA = {
     .name = BIGRU_QUOTE(BIGRU_ISA),
     .lanes = kLanes,
     .int8_offset = kInt8Offset,
+    .int8_groups = kTurnGroups,
     .linear = linear,
     .gru = gru,
     .upper_bounds = upper_bounds,

@@ -1,7 +1,11 @@
 // The register tiles of a matrix product: a few lines times a few panels, in each weight format.
 #pragma once
 
+#if defined(__AVX2__) && !defined(__AVX512F__)
+#include "kernels/int8_avx2.h"
+#else
 #include "kernels/int8.h"
+#endif
 
 namespace bigru {
 namespace {
@@ -90,16 +94,10 @@ struct Tile {
       BIGRU_UNROLL for (int c = 0; c < kColumns; ++c) sum[r][c] = Words{} - lines[r].excess;
     }
     const std::uint32_t* group = strip.words;
-    constexpr Index kStep = 4 * kInt8Words;
-    for (Index k = 0, end = kStep * m.groups; k < end; k += kStep, group += kPanel) {
-      BIGRU_UNROLL for (int p = 0; p < kColumns; p += 3) {
-        const Words w[3] = {word(m, group, p), word(m, group, p + 1), word(m, group, p + 2)};
-        BIGRU_UNROLL for (int r = 0; r < Rows; ++r) {
-          const FourBytes four = spread_bytes(x[r] + k);
-          BIGRU_UNROLL for (int c = 0; c < 3; ++c) sum[r][p + c] = dot_bytes(sum[r][p + c], w[c], four);
-        }
-      }
-      fetch_ahead(strip, ahead);
+    for (Index at = 0, end = m.groups / kTurnGroups * kTurnBytes; at < end; at += kTurnBytes) {
+      BIGRU_UNROLL for (int p = 0; p < Panels; ++p)
+          add_turn(group + p * m.groups * kPanel, x, at, sum, 3 * p);
+      BIGRU_UNROLL for (int g = 0; g < kTurnGroups; ++g, group += kPanel) fetch_ahead(strip, ahead);
     }
     const float* scales = m.scales + strip.panel * kPanel;
     BIGRU_UNROLL for (int r = 0; r < Rows; ++r) {

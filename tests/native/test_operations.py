@@ -98,14 +98,29 @@ def test_reduced_precision_stays_close(precision, tolerance):
         check(plan, *ragged(67, lengths=lengths), precision=precision, tolerance=tolerance)
 
 
-@pytest.mark.parametrize("precision", ["bfloat16", "int8"])
-def test_reduced_precision_is_exact_on_extreme_whole_numbers(precision):
-    """Pairs of products at 127 * 127 are what saturates a careless int8 kernel."""
-    x, signs = ops.given((N, 301), 0), np.sign(normal(0, 53, 301))
+@pytest.mark.parametrize(("precision", "depth"), [("bfloat16", 301), ("int8", 304), ("int8", 65536)])
+def test_reduced_precision_is_exact_on_extreme_whole_numbers(precision, depth):
+    """The largest products, all of one sign, are what saturates or overflows a careless int8 kernel."""
+    x, signs = ops.given((N, depth), 0), np.sign(normal(0, 53, depth))
     signs[0], signs[1] = 1, -1
     plan = forward_plan([x], ops.linear(x, ops.const(127 * signs), full(0, N, 53)))
     for lines in range(1, 10):
         check(plan, 127 * signs[:lines], precision=precision, tolerance=0)
+
+
+@pytest.mark.parametrize("depth", [1, 7, 16, 45, 301, 2500])
+def test_int8_rounds_each_activation_finely_whatever_its_neighbours(depth):
+    """The weights are exact and follow the lines' signs, so the sums of products are as large as can be."""
+    rng = np.random.default_rng(depth)
+    sizes = [rng.random(depth) ** power for power in (0.01, 0.1, 0.5, 1, 4, 30)]
+    sizes += [rng.random(depth) < share for share in (0.2, 0.5, 0.7, 0.9)]
+    lines = (sizes * rng.choice([-1, 1], (len(sizes), depth)) + 1e-9).astype(np.float32)
+    lines[::3] = np.abs(lines[::3])
+    weight = 127 * np.concatenate([np.sign(lines), -np.sign(lines), np.eye(depth)[:50]])
+    x = ops.given((N, depth), 0)
+    plan = forward_plan([x], ops.linear(x, ops.const(weight), full(0, N, len(weight))))
+    error = np.abs(run_forward(plan, lines, precision="int8")[0][0] - lines @ weight.T)
+    assert (error <= np.outer(np.abs(lines).max(1) / 63.9, np.abs(weight).sum(1))).all()
 
 
 def test_int8_keeps_nan():
