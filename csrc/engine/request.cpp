@@ -49,6 +49,8 @@ void Rules::reset(const Request& request, Index row) {
               merged.bias + entry.bias, merged.is_eos || entry.is_eos};
   }
   entries_.resize(distinct);
+  listed_.reset();
+  for (const Entry& entry : entries_) listed_[entry.token & kListedMask] = true;
 
   tail_limit_ = 0;
   for (Index i = 0; i < request.stops.rows(); ++i)
@@ -76,7 +78,7 @@ void Rules::adjust(float* logits) const {
   for (const Entry& entry : entries_) logits[entry.token] = apply(entry, logits[entry.token]);
 }
 
-float Rules::adjusted(Index token, float logit) const {
+float Rules::looked_up(Index token, float logit) const {
   const auto entry = std::ranges::lower_bound(entries_, token, {}, &Entry::token);
   return entry != entries_.end() && entry->token == token ? apply(*entry, logit) : logit;
 }
@@ -99,6 +101,7 @@ void Rules::record(Index token) {
     auto entry = std::ranges::lower_bound(entries_, token, {}, &Entry::token);
     if (entry == entries_.end() || entry->token != token) entry = entries_.insert(entry, {token});
     ++entry->in_output;
+    listed_[token & kListedMask] = true;
   }
   if (tail_limit_ == 0) return;
   if (tail_.size() == tail_limit_) tail_.erase(tail_.begin());

@@ -1,6 +1,7 @@
 // How to decode, and how that applies to one row. `bigru_rt/_backends/interface.py` defines each field.
 #pragma once
 
+#include <bitset>
 #include <span>
 #include <vector>
 
@@ -77,7 +78,9 @@ class Rules {
 
   // Applies bias, bans and penalties. A higher logit never comes out lower, which screening relies on.
   void adjust(float* logits) const;
-  float adjusted(Index token, float logit) const;
+  float adjusted(Index token, float logit) const {
+    return listed_[token & kListedMask] ? looked_up(token, logit) : logit;
+  }
 
   // Whether drawing this token next would end the row, its budget aside.
   Finish ending(const Request& request, Index token) const;
@@ -91,6 +94,9 @@ class Rules {
     bool is_eos = false;
   };
   float apply(const Entry& entry, float logit) const;
+  float looked_up(Index token, float logit) const;
+
+  static constexpr Index kListedMask = 2047;
 
   Settings settings_;
   bool penalised_ = false;
@@ -98,6 +104,7 @@ class Rules {
   std::vector<Entry> entries_;  // by token
   std::vector<Index> tail_;     // the last outputs, as many as a stop sequence can look back
   std::size_t tail_limit_ = 0;
+  std::bitset<kListedMask + 1> listed_;  // the low bits of the entries' tokens, which spare most searches
 };
 
 }  // namespace bigru

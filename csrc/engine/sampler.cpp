@@ -10,10 +10,14 @@ namespace {
 constexpr Index kBlock = 128;  // the draw skips whole blocks by their mass
 constexpr double kTopPSlack = 1e-9;
 
-// The next float down, past the denormals, which compare as zero.
-float just_below(float x) {
-  if (x == 0 || x == FLT_MIN) return x == 0 ? -FLT_MIN : 0;
-  return std::bit_cast<float>(std::bit_cast<std::uint32_t>(x) + (x > 0 ? -1 : 1));
+// Whole numbers in the order of the floats.
+Index rank_of(float x) {
+  const std::int32_t bits = std::bit_cast<std::int32_t>(x);
+  return bits < 0 ? -(bits & 0x7fffffff) : bits;
+}
+
+float of_rank(Index rank) {
+  return std::bit_cast<float>(static_cast<std::uint32_t>(rank < 0 ? -rank | Index{1} << 31 : rank));
 }
 
 double uniform(const Settings& settings) {
@@ -26,6 +30,31 @@ double uniform(const Settings& settings) {
 }
 
 }  // namespace
+
+float just_below(float x) {
+  if (x == 0 || x == FLT_MIN) return x == 0 ? -FLT_MIN : 0;
+  return of_rank(rank_of(x) - 1);
+}
+
+float floor_of_best(const Kernels& kernels, const float* values, Index n, Index k) {
+  const auto reaching = [&](float floor) {
+    return static_cast<Index>(kernels.mass(values, nullptr, n, floor));
+  };
+  const Range range = kernels.range(values, n);
+  if (range.has_nan) return NAN;
+  Index count = reaching(-FLT_MAX);
+  if (count < k) return -FLT_MAX;
+  Index low = rank_of(range.low);
+  for (Index high = rank_of(range.high); count > k && low < high;) {
+    // Masks, since a branch here would go wrong every other time.
+    const Index middle = (low + high + 1) >> 1, above = reaching(of_rank(middle)),
+                enough = -Index{above >= k};
+    low += (middle - low) & enough;
+    count += (above - count) & enough;
+    high += (middle - 1 - high) & ~enough;
+  }
+  return std::abs(of_rank(low)) < FLT_MIN ? 0 : of_rank(low);
+}
 
 std::array<std::uint32_t, 4> philox(std::array<std::uint32_t, 4> c, std::array<std::uint32_t, 2> key) {
   for (int round = 0; round < 10; ++round) {
@@ -88,17 +117,17 @@ Sampler::Cut Sampler::find_cut(const float* values, const float* weights, Index 
   }
 }
 
-Index Sampler::top(const float* values, Index n, Index k, bool keep_ties, Candidates& best) {
+float Sampler::rough_floor(const float* values, Index n, Index k) {
   // At least k values reach the k-th best of the groups' maxima, and few more do.
   const Index groups = round_up(4 * std::min(k, n), 64);
-  float floor = -FLT_MAX;
-  if (groups > 0 && n >= 4 * groups) {
-    if (kernels_->group_maxima(values, n, groups, maxima_.data())) return -1;
-    const float kth = find_cut(maxima_.data(), nullptr, groups, static_cast<double>(k)).value;
-    if (kernels_->mass(maxima_.data(), nullptr, groups, kth) >= static_cast<double>(k)) floor = kth;
-  } else if (kernels_->range(values, n).has_nan) {
-    return -1;
-  }
+  if (groups == 0 || n < 4 * groups) return kernels_->range(values, n).has_nan ? NAN : -FLT_MAX;
+  if (kernels_->group_maxima(values, n, groups, maxima_.data())) return NAN;
+  return floor_of_best(*kernels_, maxima_.data(), groups, k);
+}
+
+Index Sampler::top(const float* values, Index n, Index k, bool keep_ties, Candidates& best) {
+  const float floor = rough_floor(values, n, k);
+  if (std::isnan(floor)) return -1;
   const Index found = kernels_->collect(values, n, floor, INFINITY, best.ids.data());
   for (Index i = 0; i < found; ++i) best.values[i] = values[best.ids[i]];
   if (found <= k) return found;
@@ -106,13 +135,7 @@ Index Sampler::top(const float* values, Index n, Index k, bool keep_ties, Candid
   const Cut cut = find_cut(best.values.data(), nullptr, found, static_cast<double>(k));
   if (!keep_ties)
     for (std::int32_t place : cut.dropped) best.values[place] = -INFINITY;
-  Index kept = 0;
-  for (Index i = 0; i < found; ++i) {
-    best.ids[kept] = best.ids[i];
-    best.values[kept] = best.values[i];
-    kept += best.values[i] >= cut.value;
-  }
-  return kept;
+  return best.drop_below(cut.value, found);
 }
 
 Draw Sampler::first_best(const float* values, Index n, float best) {

@@ -8,6 +8,13 @@ namespace bigru {
 
 std::array<std::uint32_t, 4> philox(std::array<std::uint32_t, 4> counter, std::array<std::uint32_t, 2> key);
 
+// The next float down, past the denormals, which compare as zero.
+float just_below(float x);
+
+// A value above -inf that the k best values reach, and others only by a tie. If fewer than k lie above -inf,
+// all of those reach it. NaN if a value is.
+float floor_of_best(const Kernels& kernels, const float* values, Index n, Index k);
+
 struct Draw {
   Index token = 0;
   Index kept = 0;
@@ -31,6 +38,17 @@ struct Candidates {
     ids.reserve(n + 16);  // Kernels::collect writes whole vectors
     values.reserve(n);
   }
+
+  // Returns how many of the first `count` remain. A NaN does.
+  Index drop_below(float floor, Index count) {
+    Index kept = 0;
+    for (Index i = 0; i < count; ++i) {
+      ids[kept] = ids[i];
+      values[kept] = values[i];
+      kept += !(values[i] < floor);
+    }
+    return kept;
+  }
 };
 
 // One thread's scratch. Nothing allocates or throws after reserve().
@@ -47,6 +65,8 @@ class alignas(128) Sampler {
   const float* adjusted(const float* logits, Index n, const Rules& rules);
   // Draws from adjusted values, returning a place among them. `top_k` is 0 for all.
   Draw choose(const float* values, Index n, Index top_k, const Settings& settings);
+  // Like floor_of_best, but more values may reach it: few, if n is at least 32 k and 512.
+  float rough_floor(const float* values, Index n, Index k);
   // Puts the k best values above -inf in `best`, and returns their number, or -1 for a NaN.
   Index top(const float* values, Index n, Index k, bool keep_ties, Candidates& best);
 

@@ -84,51 +84,48 @@ bool Screen::build(const float* weight) {
   return true;
 }
 
-// Replaces these tokens' bounds with their logits.
+// Computes the logits of these tokens.
 void Screen::rescore(const Line& line, const Rules& rules, Candidates& tokens, Index count) const {
+  for (Index i = 0; i < count; ++i) __builtin_prefetch(line.addend + tokens.ids[i]);
   kernels_.rescore(weight_, depth_, line.x, tokens.ids.data(), count, tokens.values.data());
-  for (Index i = 0; i < count; ++i) {
-    const Index id = tokens.ids[i];
-    line.out[id] = tokens.values[i] = rules.adjusted(id, tokens.values[i] + line.addend[id]);
-  }
+  for (Index i = 0; i < count; ++i)
+    tokens.values[i] = rules.adjusted(tokens.ids[i], tokens.values[i] + line.addend[tokens.ids[i]]);
 }
 
 Draw Screen::draw(Sampler& sampler, const Line& line, const Rules& rules, Index& extra) const {
   const Index k = rules.settings().greedy() ? 1 : rules.settings().top_k;
   Candidates &likely = sampler.spare[0], &rivals = sampler.spare[1];
   rules.adjust(line.out);
-  const Index found = sampler.top(line.out, width_, k, false, likely);
-  if (found < 0) {  // there is no bound, as when an activation is huge or not finite
+  const float high = sampler.rough_floor(line.out, width_, k);
+  if (std::isnan(high)) {  // there is no bound, as when an activation is huge or not finite
     std::iota(rivals.ids.data(), rivals.ids.data() + width_, 0);
     rescore(line, rules, rivals, extra = width_);
-    return sampler.choose(line.out, width_, k, rules.settings());
+    return sampler.choose(rivals.values.data(), width_, k, rules.settings());
   }
+  Index found = kernels_.collect(line.out, width_, high, INFINITY, likely.ids.data());
+  rescore(line, rules, likely, found);
 
   // k logits reach `floor`, so a token whose bound does not is out.
-  rescore(line, rules, likely, found);
-  float floor = found == k ? INFINITY : -INFINITY;
-  for (Index i = 0; i < found; ++i) {
-    if (std::isnan(likely.values[i])) return {0, 0, Cause::Nan};
-    floor = std::min(floor, likely.values[i]);
-  }
-  floor = std::max(floor, -FLT_MAX);
-  const Index reaching = kernels_.collect(line.out, width_, floor, INFINITY, rivals.ids.data());
-  extra = 0;
-  for (Index i = 0, known = 0; i < reaching; ++i) {
-    while (known < found && likely.ids[known] < rivals.ids[i]) ++known;
-    if (known == found || likely.ids[known] != rivals.ids[i]) rivals.ids[extra++] = rivals.ids[i];
-  }
-  rescore(line, rules, rivals, extra);
+  const float floor = floor_of_best(kernels_, likely.values.data(), found, k);
+  if (std::isnan(floor)) return {0, 0, Cause::Nan};
+  Index others =
+      floor < high ? kernels_.collect(line.out, width_, floor, just_below(high), rivals.ids.data()) : 0;
+  rescore(line, rules, rivals, others);
+  extra = std::max<Index>(found + others - k, 0);
+  found = likely.drop_below(floor, found);
+  others = rivals.drop_below(floor, others);
 
   // Both lists are in id order. Merge them from the back, in place.
-  for (Index a = found, b = extra; a > 0;) {
-    const bool rival = b > 0 && rivals.ids[b - 1] > likely.ids[a - 1];
+  for (Index a = found, b = others; b > 0;) {
     const Index to = a + b - 1;
-    rivals.ids[to] = rival ? rivals.ids[--b] : likely.ids[--a];
-    rivals.values[to] = line.out[rivals.ids[to]];
+    const bool rival = a == 0 || rivals.ids[b - 1] > likely.ids[a - 1];
+    const Candidates& source = rival ? rivals : likely;
+    const Index from = rival ? --b : --a;
+    likely.ids[to] = source.ids[from];
+    likely.values[to] = source.values[from];
   }
-  Draw draw = sampler.choose(rivals.values.data(), found + extra, k, rules.settings());
-  if (draw.cause == Cause::None) draw.token = rivals.ids[draw.token];
+  Draw draw = sampler.choose(likely.values.data(), found + others, k, rules.settings());
+  if (draw.cause == Cause::None) draw.token = likely.ids[draw.token];
   return draw;
 }
 

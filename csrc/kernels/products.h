@@ -194,40 +194,46 @@ void upper_bounds(const Bounds& bounds, int planes, const Patch& patch) {
   });
 }
 
-// Each lane follows one row. Four weights of every row are transposed at a time.
-void rescore(const float* weight, Index depth, const float* x, const std::int32_t* ids, Index count,
-             float* sums) {
-  constexpr int kRows = 16, kChains = kRows / kLanes;
+constexpr int kRescoredRows = 16;
+
+// Rescores up to kRows rows, each in a lane of its own. Meanwhile it fetches the rows that come next, one
+// after another: they are scattered, and each would otherwise be waited for.
+template <int kRows>
+BIGRU_INLINE void rescore_together(const float* weight, Index depth, const float* x, const std::int32_t* ids,
+                                   Index count, float* sums) {
+  constexpr int kChains = kRows / kLanes;
   const auto row_of = [&](Index i) { return weight + ids[lesser(i, count - 1)] * depth; };
-  // The rows are scattered, so the time goes on waiting for them. They are fetched one after another.
-  Index fetched_row = 0, fetched = 0;
-  const auto fetch = [&](Index floats) {
-    for (; floats > 0 && fetched_row < count; floats -= 16) {
-      __builtin_prefetch(weight + ids[fetched_row] * depth + fetched, 0, 2);
-      if ((fetched += 16) >= depth) ++fetched_row, fetched = 0;
+  const float* row[kRows];
+  for (int r = 0; r < kRows; ++r) row[r] = row_of(r);
+  Vec sum[kChains] = {};
+  Index k = 0, coming = kRows, fetched = 0;
+  for (const float* next = row_of(coming); k + 4 <= depth; k += 4) {
+    if (coming < count) {
+      BIGRU_UNROLL for (int i = 0; i < 4 * kRows; i += 16) __builtin_prefetch(next + fetched + i);
+      if ((fetched += 4 * kRows) >= depth) fetched = 0, next = row_of(++coming);
     }
-  };
-  fetch(kRows * depth);
-  for (Index first = 0; first < count; first += kRows) {
-    const float* row[kRows];
-    for (int r = 0; r < kRows; ++r) row[r] = row_of(first + r);
-    Vec sum[kChains] = {};
-    Index k = 0;
-    for (; k + 4 <= depth; k += 4) {
-      fetch(4 * kRows);
-      BIGRU_UNROLL for (int c = 0; c < kChains; ++c) {
-        Vec columns[4];
-        load_transposed(row + c * kLanes, k, columns);
-        BIGRU_UNROLL for (int j = 0; j < 4; ++j) sum[c] = mul_add(columns[j], splat(x[k + j]), sum[c]);
-      }
-    }
-    float chains[kRows];
-    BIGRU_UNROLL for (int c = 0; c < kChains; ++c) store(chains + c * kLanes, sum[c]);
-    for (int r = 0; r < lesser<Index>(kRows, count - first); ++r) {
-      for (Index j = k; j < depth; ++j) chains[r] = mul_add(row[r][j], x[j], chains[r]);
-      sums[first + r] = chains[r];
+    BIGRU_UNROLL for (int c = 0; c < kChains; ++c) {
+      Vec columns[4];
+      load_transposed(row + c * kLanes, k, columns);
+      BIGRU_UNROLL for (int j = 0; j < 4; ++j) sum[c] = mul_add(columns[j], splat(x[k + j]), sum[c]);
     }
   }
+  float chains[kRows];
+  BIGRU_UNROLL for (int c = 0; c < kChains; ++c) store(chains + c * kLanes, sum[c]);
+  for (int r = 0; r < lesser<Index>(kRows, count); ++r) {
+    for (Index j = k; j < depth; ++j) chains[r] = mul_add(row[r][j], x[j], chains[r]);
+    sums[r] = chains[r];
+  }
+}
+
+void rescore(const float* weight, Index depth, const float* x, const std::int32_t* ids, Index count,
+             float* sums) {
+  for (Index r = 0; r < lesser<Index>(kRescoredRows, count); ++r)
+    for (Index k = 0; k < depth; k += 16) __builtin_prefetch(weight + ids[r] * depth + k);
+  Index first = 0;
+  for (; count - first > kLanes; first += kRescoredRows)
+    rescore_together<kRescoredRows>(weight, depth, x, ids + first, count - first, sums + first);
+  if (first < count) rescore_together<kLanes>(weight, depth, x, ids + first, count - first, sums + first);
 }
 
 }  // namespace
