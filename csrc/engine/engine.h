@@ -17,11 +17,24 @@ struct Weights {
   Index step_bytes = 0;  // of the matrices
 };
 
+// A GRU reads a token's gates where they lie: a copy would have to travel between the cores' caches.
+struct GateTable {
+  const float* first = nullptr;  // null if the operand holds the gates themselves
+  Index stride = 0, lines = 0;
+
+  const float* gates(const float* operand) const {
+    if (!first) return operand;
+    const float index = *operand;  // it was checked, but a malformed program can overwrite it
+    return first + (is_index(index, lines) ? static_cast<Index>(index) * stride : 0);
+  }
+};
+
 // One sequence of a GRU layer, with both its directions.
 struct Sequence {
   const float *gates, *initial;
   float* out;
   Index gates_stride, out_stride, length;
+  GateTable table;
 };
 
 // The memory of one call. The next call reuses it, so that a warm request hardly allocates.

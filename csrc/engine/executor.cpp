@@ -131,7 +131,7 @@ void Executor::run(const Section& section, unsigned roles, Rows rows) {
       while (end < std::ssize(code) && (skipped(end) || is_row_op(code[end].op))) ++end;
       run_row_ops(section, i, end, roles, rows);
     } else if (code[i].op == Op::GruSequence) {
-      run_sequences(place, rows);
+      run_sequences(code[i], place, rows);
     } else if (has_weights(code[i].op)) {
       run_product(code[i], place, rows);
     } else {

@@ -59,7 +59,7 @@ class Executor {
 
   // In products.cpp.
   void run_product(const Instruction& instruction, Index place, Rows rows);
-  void run_sequences(Index place, Rows rows);
+  void run_sequences(const Instruction& instruction, Index place, Rows rows);
   template <class Kernel>
   void multiply(Index panels, Index weights, bool is_float, const Kernel& kernel);
   void* quantized(int slice) const;

@@ -123,9 +123,13 @@ bool fit_weighted(const Program& program, const Instruction& instruction, const 
   const Index depth = shape(0).back();
   if (instruction.op == Op::Linear)
     return agree(v[0], v[1], 1) && agree(v[0], v[2]) && v[0].width == shape(0)[0] && v[1].width == depth;
-  if (!agree(v[0], v[1], 1) || v[1].width != 3 * v[0].width || v[2].width != v[0].width) return false;
+  const bool tabled = instruction.argument;
+  const View& gates = tabled ? v.back() : v[1];
+  if (tabled && (gates.rank != 2 || v[1].width != 1)) return false;
+  if (!agree(v[0], v[1], 1) || gates.width != 3 * v[0].width || v[2].width != v[0].width) return false;
   if (instruction.op == Op::GruStep) {
-    const bool input_fits = v.size() == 3 || (agree(v[0], v[3], 1) && v[3].width == shape(2)[1]);
+    const bool input_fits =
+        instruction.weights.size() == 2 || (agree(v[0], v[3], 1) && v[3].width == shape(2)[1]);
     return agree(v[0], v[2]) && v[0].width == depth && input_fits;
   }
   return v[0].rank >= 2 && v[2].rank == v[0].rank - 1 && v[0].width == shape(0)[0] * depth &&

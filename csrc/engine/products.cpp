@@ -36,6 +36,14 @@ void multiply_evenly(Team& team, int slices, Index work, Patch whole, const Kern
   });
 }
 
+// Faults the row if one of its indices misses the table.
+GateTable gate_table(const Instruction& instruction, const Resolved& resolved, Row& row) {
+  if (instruction.op == Op::Linear || !instruction.argument) return {};
+  const View &index = resolved.views[1], &table = resolved.views.back();
+  for (Index i = 0; i < index.lines && row.in_range(row.at(index)[index.line(i)], table.lines);) ++i;
+  return {row.at(table), table.strides[0], table.lines};
+}
+
 // One GRU layer over many sequences, the longest first.
 struct Recurrence {
   const Kernels& kernels;
@@ -57,7 +65,7 @@ struct Recurrence {
       const Sequence& s = sequences[i];
       const Index now = way ? s.length - 1 - t : t, before = way ? now + 1 : now - 1;
       lines[patch.count++] = {nullptr, (t ? s.out + before * s.out_stride : s.initial) + way * width,
-                              s.gates + now * s.gates_stride + way * 3 * width,
+                              s.table.gates(s.gates + now * s.gates_stride) + way * 3 * width,
                               s.out + now * s.out_stride + way * width};
       if (patch.count == kMaxLines) flush();
     }
@@ -132,19 +140,22 @@ void Executor::run_product(const Instruction& instruction, Index place, Rows row
   lines.clear();
   for (Row* row : rows) {
     const Resolved* resolved = reach(*row, place);
-    for (Index i = 0; resolved && main.width && i < resolved->views[0].lines; ++i) {
+    if (!resolved) continue;
+    const GateTable table = gate_table(instruction, *resolved, *row);
+    for (Index i = 0; row->alive() && main.width && i < resolved->views[0].lines; ++i) {
       const auto line = [&](int operand) {
         return row->at(resolved->views[operand]) + resolved->views[operand].line(i);
       };
-      lines.push_back(linear ? Line{line(1), nullptr, line(2), line(0)}
-                             : Line{weights.input ? line(3) : nullptr, line(2), line(1), line(0)});
+      lines.push_back(linear
+                          ? Line{line(1), nullptr, line(2), line(0)}
+                          : Line{weights.input ? line(3) : nullptr, line(2), table.gates(line(1)), line(0)});
       if (lines.size() == kMostLines) flush();
     }
   }
   flush();
 }
 
-void Executor::run_sequences(Index place, Rows rows) {
+void Executor::run_sequences(const Instruction& instruction, Index place, Rows rows) {
   const Weights& weights = engine.weights(place);
   const Index ways = weights.main[1] ? 2 : 1, panels = weights.main[0]->panels;
   const Index size = weight_count(*weights.main[0], kernels);
@@ -152,13 +163,15 @@ void Executor::run_sequences(Index place, Rows rows) {
   sequences.clear();
   for (Row* row : rows) {
     const Resolved* resolved = reach(*row, place);
-    if (!resolved || resolved->views[0].count() == 0) continue;
+    if (!resolved) continue;
+    const GateTable table = gate_table(instruction, *resolved, *row);
+    if (!row->alive() || resolved->views[0].count() == 0) continue;
     const View &out = resolved->views[0], &gates = resolved->views[1], &initial = resolved->views[2];
     const int time = out.rank - 2;
     for (Index i = 0; i < initial.lines; ++i) {
       sequences.push_back({row->at(gates) + gates.locate(i, time), row->at(initial) + initial.line(i),
                            row->at(out) + out.locate(i, time), gates.strides[time], out.strides[time],
-                           out.sizes[time]});
+                           out.sizes[time], table});
     }
   }
   std::ranges::sort(sequences, std::greater{}, &Sequence::length);

@@ -76,7 +76,7 @@ void check_weights(const Program& program, const Instruction& instruction) {
     wanted = {{ways, 3 * width, width}, {ways, 3 * width}};
   } else if (instruction.op == Op::GruStep) {
     wanted = {{3 * width, width}, {3 * width}};
-    if (instruction.operands.size() == 4)
+    if (std::ssize(instruction.operands) == 4 + instruction.argument)
       wanted.push_back({3 * width, shapes.back().empty() ? 0 : shapes.back().back()});
   }
   expect(shapes == wanted, "a weight has the wrong shape");
@@ -96,11 +96,12 @@ bool signature_fits(const Program& program, const Instruction& instruction, Phas
     case Op::Map: return at_most(argument, Function::Where) && count == 1 + arity(Function(argument));
     case Op::Reduce: return count == 2 && at_most(argument, Reduction::Argmin);
     case Op::Cumsum: case Op::Softmax: case Op::LayerNorm: return count == 2;
-    case Op::Gather: case Op::Matmul: case Op::GruSequence: return count == 3;
+    case Op::Gather: case Op::Matmul: return count == 3;
     case Op::Scatter: return count == 4;
     case Op::Energy: return count == 6 || count == 8;
     case Op::Host: return count >= 1;
-    case Op::GruStep: return count == 3 || count == 4;
+    case Op::GruStep: return at_most(argument, 1) && (count == 3 + argument || count == 4 + argument);
+    case Op::GruSequence: return at_most(argument, 1) && count == 3 + argument;
     case Op::Linear:
       return count == 3 && (argument == Index(Function::Copy) || argument == Index(Function::Relu) ||
                             argument == Index(Function::Tanh) || argument == Index(Function::Sigmoid));

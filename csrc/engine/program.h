@@ -61,8 +61,9 @@ enum class Op {
                 // Then maybe exp(2 * keys) and exp(2 * query)
   Host,         // [function] out, any operands
   Linear,       // [Function] out, x, addend; weights: matrix
-  GruStep,      // out, gates, hidden, maybe x; weights: recurrent, bias, maybe input
-  GruSequence,  // out, gates, hidden; weights: recurrent, bias
+  GruStep,      // [tabled] out, gates, hidden, maybe x; weights: recurrent, bias, maybe input
+  GruSequence,  // [tabled] out, gates, hidden; weights: recurrent, bias.
+                // If tabled, `gates` is an index [..., 1] into one more operand, which holds them
 };
 
 enum class Reduction { Sum, Max, Min, Argmax, Argmin };

@@ -24,6 +24,8 @@ struct RowFault {
   Fault fault;
 };
 
+inline bool is_index(float index, Index size) { return index >= 0 && index < static_cast<double>(size); }
+
 struct Row {
   std::shared_ptr<const Layout> layout;
   std::shared_ptr<Storage<float>> kept;
@@ -42,6 +44,13 @@ struct Row {
     // Validation has shown that no instruction writes a constant.
     float* base = view.constant ? const_cast<float*>(view.constant) : spaces[static_cast<int>(view.space)];
     return base + view.offset;
+  }
+
+  // Whether the index lies in [0, size). If not, that is the row's fault.
+  bool in_range(float index, Index size) {
+    if (is_index(index, size)) return true;
+    fault = {Cause::BadIndex, "", index, size};
+    return false;
   }
 
   // Sizes the state for the layout. Its contents are unspecified.

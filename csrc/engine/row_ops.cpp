@@ -34,12 +34,6 @@ struct RowOp {
   float* line(int operand, Index i) const { return row.at(views[operand]) + views[operand].line(i); }
   float& element(int operand, Index i) const { return row.at(views[operand])[i * views[operand].step]; }
 
-  bool in_range(float index, Index size) const {
-    if (index >= 0 && static_cast<double>(index) < static_cast<double>(size)) return true;
-    row.fault = {Cause::BadIndex, "", index, size};
-    return false;
-  }
-
   void map(Index part) const {
     const Index width = views[0].width, pieces = ceil_div(width, kMapPart);
     const Index i = part / pieces, start = part % pieces * kMapPart, n = std::min(kMapPart, width - start);
@@ -59,7 +53,7 @@ struct RowOp {
 
   void gather(Index i) const {
     const float index = *line(2, i);
-    if (!row.alive() || !in_range(index, views[1].lines)) return;
+    if (!row.alive() || !row.in_range(index, views[1].lines)) return;
     kernels.map(Function::Copy, line(1, static_cast<Index>(index)), nullptr, nullptr, views[0].width,
                 line(0, i));
   }
@@ -68,7 +62,7 @@ struct RowOp {
     for (Index i = 0; i < views[0].width; ++i) element(0, i) = element(1, i);
     for (Index i = 0; i < views[2].width; ++i) {
       const float index = element(2, i);
-      if (!in_range(index, views[0].width)) return;
+      if (!row.in_range(index, views[0].width)) return;
       float& target = element(0, static_cast<Index>(index));
       target = instruction.argument ? target + element(3, i) : element(3, i);
     }

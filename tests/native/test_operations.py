@@ -84,6 +84,28 @@ def test_stacked_gru_sequences(hidden, ways):
         check(forward_plan([x], second), *ragged(11, lengths=lengths))
 
 
+@pytest.mark.parametrize("copied_too", [False, True])
+@pytest.mark.parametrize("ways", [0, 1, 2], ids=["step", "one way", "two ways"])
+def test_gates_from_a_table(ways, copied_too):
+    ids, hidden = ops.given((N, 2), 0), 37
+    gates = ops.gather(weight(0, 11, 3 * hidden * max(ways, 1)), transposed(ids))
+    if ways:
+        rest = weight(1, 2, ways * hidden), weight(2, ways, 3 * hidden, hidden), weight(3, ways, 3 * hidden)
+        out = ops.gru_sequence(gates, *rest)
+    else:
+        out = ops.gru_step(
+            gates, full(0.5, 2, N, hidden), weight(2, 3 * hidden, hidden), weight(3, 3 * hidden)
+        )
+    plan = forward_plan([ids], out, *[gates] * copied_too)
+    rows = [np.random.default_rng(n).integers(0, 11, (n, 2)) for n in (1, 9, 4)]
+    check(plan, *rows)
+    rows[0][0, 1], rows[2][3, 0] = -1, 11
+    assert NativeEngine(plan, 2).forward(batch_of(*rows))[1] == [
+        (0, Cause.INDEX, "index -1 is outside [0, 11)"),
+        (2, Cause.INDEX, "index 11 is outside [0, 11)"),
+    ]
+
+
 def test_gru_sequence_with_leading_axes_and_no_steps():
     x = ops.given((N, 2, 4, 5), 0)
     empty = plans.gru_layer(0, ops.view(x, (0, 5), (0, 0, 0, 0), [(2, 1), (3, 1)]), 7, 2)

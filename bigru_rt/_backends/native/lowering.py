@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import enum
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
 
@@ -11,16 +10,9 @@ import numpy as np
 from ..._plan.graph import Node, Plan, Step
 from ..._plan.ops import REDUCTIONS, require
 from ..._plan.sizes import Dim, Shape, minimum, product
+from .needs import Need, factorable_attentions, layout_needs, results_of, tabled_gates
 from .program import ALWAYS, FUNCTIONS, Op, Role, Space
 from .strides import Buffer, Strided, conditions, dense_strides, keeps_order
-
-_LARGEST_FACTORED_NORM = 32
-
-
-class Need(enum.IntEnum):
-    """What an operation asks of an operand's strides. Each one meets those before it."""
-
-    NOTHING, LINES_OR_COLUMNS, LINES, CONTIGUOUS = range(4)
 
 
 @dataclass
@@ -43,66 +35,20 @@ class Lowered:
     following: Sequence[Buffer] = ()  # of the start: where the steps write each slot's next value
 
 
-def _needs_of(node: Node) -> Sequence[Need]:
-    match node.op:
-        case "host":
-            return [Need.CONTIGUOUS] * len(node.inputs)
-        case "gather":
-            return [Need.LINES if node.inputs[0].rank == 2 else Need.NOTHING]
-        case "reduce":
-            return [Need.LINES if node["fn"].startswith("arg") else Need.LINES_OR_COLUMNS]
-        case "matmul":
-            return [Need.LINES, Need.LINES_OR_COLUMNS]
-        case "attention":
-            return [Need.LINES] * 4
-        case "cumsum" | "softmax" | "layer_norm" | "linear" | "gru_step" | "gru_sequence":
-            return [Need.LINES] * len(node.inputs)
-    return []
-
-
-def _results(step: Step) -> dict[Role, Node]:
-    results = {Role.SCORES: step.scores, Role.LOGITS: step.logits, Role.RANKING: step.ranking}
-    return results if step.attention is None else {**results, Role.ATTENTION: step.attention}
-
-
-def _needs(plan: Plan) -> dict[Node, Need]:
-    needs: dict[Node, Need] = {}
-    for node in plan.nodes:
-        for operand, need in zip(node.inputs, _needs_of(node)):
-            needs[operand] = max(need, needs.get(operand, need))
-    exposed = [node for step in plan.steps for node in _results(step).values()] or plan.outputs
-    return needs | dict.fromkeys(exposed, Need.CONTIGUOUS)
-
-
-def _factorable(plan: Plan) -> list[Node]:
-    """The steps' attentions that can take tanh(key + query) from exp(2 * key), computed once.
-
-    That errs by about 1e-7 in each term, however small the term is, so a large weight rules it out.
-    """
-    return [
-        node
-        for node in plan.nodes
-        if node.op == "attention"
-        and node in plan.varying
-        and node.inputs[0] not in plan.varying
-        and node.inputs[2].op == "const"
-        and np.linalg.norm(node.inputs[2]["value"].astype(np.float64)) <= _LARGEST_FACTORED_NORM
-    ]
-
-
 class _SectionLowering:
     """The start, or one step."""
 
-    def __init__(self, scratch: Space, needs: dict[Node, Need], known: dict[Node, Strided]) -> None:
-        self.scratch, self.needs, self.tensors = scratch, needs, dict(known)
+    def __init__(self, scratch: Space, needs: dict[Node, Need], tabled: set[Node]) -> None:
+        self.scratch, self.needs, self.tabled = scratch, needs, tabled
+        self.tensors: dict[Node, Strided] = {}
         self.calls: list[Call] = []
         self.destinations: dict[Node, tuple[Buffer, Dim]] = {}  # with an offset
         self.key_factors: dict[Node, Strided] = {}  # for each attention that has them
         self.node: Node | None = None
 
     def for_step(self, slots: dict[Node, Strided]) -> _SectionLowering:
-        step = _SectionLowering(Space.STEP, self.needs, self.tensors | slots)
-        step.key_factors = self.key_factors
+        step = _SectionLowering(Space.STEP, self.needs, self.tabled)
+        step.tensors, step.key_factors = self.tensors | slots, self.key_factors
         return step
 
     def fresh(self, shape: Shape) -> Strided:
@@ -180,6 +126,8 @@ class _SectionLowering:
         if node.op == "bind":
             self.emit(Op.BIND, *operands, argument=node["symbol"])
             return operands[0]
+        if node in self.tabled:
+            return operands[1].with_axis(node.rank - 1)  # the index stands for it
         aimed = self.destinations.get(node)
         out = (
             self.fresh(node.shape)
@@ -222,7 +170,9 @@ class _SectionLowering:
                 activation = FUNCTIONS.index(node["activation"])
                 self.emit(Op.LINEAR, out, x[0], x[2], argument=activation).weights = node.inputs[1:2]
             case "gru_step" | "gru_sequence":
-                call = self.emit(Op[node.op.upper()], out, *x[:2], *x[4:5])
+                gates = node.inputs[0]
+                extra = [self.tensors[gates.inputs[0]]] if gates in self.tabled else []
+                call = self.emit(Op[node.op.upper()], out, *x[:2], *x[4:5], *extra, argument=len(extra))
                 call.weights = node.inputs[2:4] + node.inputs[5:]
             case "attention":
                 self._attention(node, out, x)
@@ -248,7 +198,7 @@ def _lower_step(plan: Plan, step: Step, section: _SectionLowering, following: li
         section.copy(section.tensors[update], target)
 
     lowered = Lowered(section.calls)
-    roots = {Role.FEED: [*step.guards, *step.updates]} | {role: [x] for role, x in _results(step).items()}
+    roots = {Role.FEED: [*step.guards, *step.updates]} | {role: [x] for role, x in results_of(step).items()}
     needed = {role: set(plan.step_nodes(nodes)) for role, nodes in roots.items()}
     ranking = section.tensors[step.ranking]
     for place, call in enumerate(lowered.calls):
@@ -262,23 +212,22 @@ def _lower_step(plan: Plan, step: Step, section: _SectionLowering, following: li
     for call in lowered.calls:
         if call.node is not None:
             call.needed_for = sum(1 << role for role, nodes in needed.items() if call.node in nodes)
-    for role, node in _results(step).items():
+    for role, node in results_of(step).items():
         section.emit(Op.EXPOSE, section.tensors[node], argument=role).needed_for = 1 << role
     return lowered
 
 
 def lower(plan: Plan) -> list[Lowered]:
     """The start, the first step and the other steps. A step that the plan lacks has no calls."""
-    needs = _needs(plan)
     state, following = (
         [Strided.filling(Buffer(product(slot.shape), space), slot.shape) for slot in plan.slots]
         for space in (Space.STATE, Space.NEXT)
     )
-    start = _SectionLowering(Space.START, needs, {})
+    start = _SectionLowering(Space.START, layout_needs(plan), tabled_gates(plan))
     start.tensors = {node: start.fresh(node.shape) for node in plan.inputs}
     start.emit(Op.EXPOSE, *(start.tensors[node] for node in plan.inputs), argument=Role.INPUTS)
     start.lower(plan.start_nodes)
-    attentions = _factorable(plan)
+    attentions = factorable_attentions(plan)
     factors = {
         keys: start.exp_of_twice(start.tensors[keys])
         for keys in dict.fromkeys(x.inputs[0] for x in attentions)
