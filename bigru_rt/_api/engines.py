@@ -55,7 +55,6 @@ class Placement:
 
     def __post_init__(self) -> None:
         self.is_gpu = self.device != "cpu"
-        self.is_native = isinstance(self.engine, native.NativeEngine)
         self.chunk_rows = 2048 if self.is_gpu else 256
         # What states and streams keep on this GPU lives here, so that leaving the GPU frees all of it.
         self.held: weakref.WeakKeyDictionary[Any, Any] = weakref.WeakKeyDictionary()

@@ -21,7 +21,6 @@ from .progress import Progress
 from .requests import Asked, Decoding, ask, for_rows
 from .results import Generation, from_hypotheses, merged
 from .settings import count, finite, seen_tokens
-from .shortcut import settings_key
 from .state import Snapshot, State
 from .text import TextStream
 
@@ -115,12 +114,12 @@ class Runtime(Compiled):
         """Decodes each row: greedily, unless given a temperature, a filter or beams."""
         core = self._core
         is_plain = num_samples is num_beams is n_best is _ONE and type(length_penalty) is float
-        key = settings_key(settings) if is_plain and prompt is None and len(inputs) == 1 else None
-        if key is not None and (result := core.shortcut.generate(core, inputs[0], key, settings)):
+        is_common = is_plain and prompt is None and len(inputs) == 1
+        if is_common and (result := core.shortcut.generate(core, inputs[0], settings)):
             return result
-        given, asked = _prepared(core, inputs, prompt, settings, "generate")
-        if key is not None:
-            core.shortcut.learn(core, given, key, asked)
+        given, asked = _prepared(core, inputs, prompt, dict(settings), "generate")
+        if is_common:
+            core.shortcut.learn(core, given, settings, asked)
         if is_plain:
             return Generation(decode(core, given, asked.request), given.device, core.tokenizer)
         samples, beams, best = (

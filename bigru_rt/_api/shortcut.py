@@ -7,11 +7,11 @@ microsecond, and a small model's whole request takes a hundred.
 from __future__ import annotations
 
 import sys
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
-from .._backends.interface import Batch, Request
+from .._backends.native import NativeEngine
 from .._exit import pause_if_exiting
 from . import settings
 from .arrays import CPU
@@ -23,14 +23,13 @@ if TYPE_CHECKING:
     from .requests import Asked
 
 _MOST_KEPT, _MOST_ROWS = 256, 4
-_SCALARS = frozenset((int, float))
-_NAMES = settings.NUMERIC | {"eos_id"}  # all that `generate` below carries over
+_NAMES = settings.NUMERIC | {"eos_id"}  # a request made of these depends on nothing else
 
 
-def settings_key(given: Any) -> tuple[Any, ...] | None:
-    """With the types, because 1, 1.0 and True are equal but not all allowed."""
-    types = tuple(map(type, given.values()))
-    return (*given.items(), types) if _SCALARS.issuperset(types) and _NAMES.issuperset(given) else None
+class _Known(NamedTuple):
+    request: Any
+    samples: bool
+    most_tokens: int
 
 
 class Shortcut:
@@ -38,53 +37,52 @@ class Shortcut:
 
     def __init__(self) -> None:
         self._symbols: dict[tuple[Any, ...], np.ndarray] = {}
-        self._asked: dict[tuple[Any, ...], Asked] = {}
+        # By the settings' types too, because 1, 1.0 and True are equal but not all allowed.
+        self._known: dict[tuple[Any, ...], _Known] = {}
 
-    def learn(self, core: Core, inputs: Inputs, key: tuple[Any, ...], asked: Asked) -> None:
-        ids = inputs.columns[0]
+    def learn(self, core: Core, inputs: Inputs, given: Any, asked: Asked) -> None:
+        ids, types = inputs.columns[0], tuple(map(type, given.values()))
+        engine = core.placement and core.placement.engine
         if (
-            core.read.takes_ids
+            isinstance(engine, NativeEngine)
+            and core.read.takes_ids
             and isinstance(ids, np.ndarray)
             and not inputs.misfit
             and 0 < len(ids) <= _MOST_ROWS
+            and settings.SCALARS.issuperset(types)
+            and _NAMES.issuperset(given)
         ):
-            for known in (self._symbols, self._asked):
-                if len(known) >= _MOST_KEPT:
-                    known.clear()
-            self._symbols[ids.shape, ids.dtype], self._asked[key] = inputs.symbols, asked
+            for kept in (self._symbols, self._known):
+                if len(kept) >= _MOST_KEPT:
+                    kept.clear()
+            self._symbols[ids.shape, ids.dtype] = inputs.symbols
+            self._known[*given.items(), *types] = _Known(
+                engine.read_request(asked.request), asked.table.samples, asked.table.most_tokens
+            )
 
-    def generate(self, core: Core, value: Any, key: tuple[Any, ...], given: Any) -> Generation | None:
+    def generate(self, core: Core, value: Any, given: Any) -> Generation | None:
         """None if the general path must take the request, as it must to report any trouble.
 
         A seed that was drawn is left in `given`: another would favour the outputs that cause no trouble.
         """
-        ids, device, placement, limits = value, None, core.placement, core.limits
-        if placement is None or not placement.is_native:
+        ids, device, limits, engine = value, None, core.limits, core.placement and core.placement.engine
+        if type(engine) is not NativeEngine:
             return None
         try:
-            asked = self._asked[key]
+            request, samples, most_tokens = self._known[*given.items(), *map(type, given.values())]
             if type(value) is not np.ndarray:
                 if type(value) is not sys.modules["torch"].Tensor:
                     return None
                 pause_if_exiting()
                 ids, device = value.numpy(), CPU
             symbols = self._symbols[ids.shape, ids.dtype]
-        except (
-            KeyError,
-            TypeError,
-            RuntimeError,
-        ):  # the last two from a tensor that is not plainly on the CPU
+        # Also from a setting that has no hash, or a tensor that is not plainly on the CPU.
+        except (KeyError, TypeError, RuntimeError):
             return None
-        request, table = asked.request, asked.table
-        if (
-            ids.size > limits.max_length
-            or len(ids) > limits.max_rows
-            or table.most_tokens > limits.max_new_tokens
-        ):
+        if ids.size > limits.max_length or len(ids) > limits.max_rows or most_tokens > limits.max_new_tokens:
             return None
-        if table.samples:
-            given["seed"] = settings.draw_seed()
-            records = settings.seeded(table, given["seed"], len(ids))[0]
-            request = Request(records, True, prefix=request.prefix, eos=request.eos, pad_id=request.pad_id)
-        decoded = placement.engine.generate(Batch(symbols, [ids]), request)  # it converts the ids itself
-        return None if decoded.faults else Generation(decoded, device, core.tokenizer)
+        seed = None
+        if samples:
+            given["seed"] = seed = settings.draw_seed()
+        decoded = engine.repeat(request, symbols, ids, seed)  # it converts the ids itself
+        return decoded and Generation(decoded, device, core.tokenizer)

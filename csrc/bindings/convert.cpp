@@ -116,11 +116,14 @@ py::object write_output(const Program& program, std::span<const Row> rows, std::
 }  // namespace
 
 HeldBatch::HeldBatch(const Program& program, py::handle source)
-    : symbols(as_array<Index>(BIGRU_FIELD(source, "symbols"))) {
+    : HeldBatch(program, BIGRU_FIELD(source, "symbols"), BIGRU_FIELD(source, "columns")) {}
+
+HeldBatch::HeldBatch(const Program& program, py::handle given_symbols, py::handle given_columns)
+    : symbols(as_array<Index>(given_symbols)) {
   require(symbols.ndim() == 2 && symbols.shape(1) == program.input_symbols,
           "the batch has the wrong symbols");
   batch = {symbols.shape(0), symbols.data(), {}};
-  for (py::handle item : BIGRU_FIELD(source, "columns")) {
+  for (py::handle item : given_columns) {
     const Array<float>& column = columns.emplace_back(as_array<float>(item));
     batch.columns.emplace_back(column.data(), column.size());
   }

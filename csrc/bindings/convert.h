@@ -27,6 +27,7 @@ Array<T> to_array(const T* data, std::vector<Index> shape) {
 // A Batch, with the arrays that it points into.
 struct HeldBatch {
   HeldBatch(const Program& program, py::handle batch);
+  HeldBatch(const Program& program, py::handle given_symbols, py::handle given_columns);
 
   Array<Index> symbols;
   std::vector<Array<float>> columns;

@@ -107,13 +107,25 @@ py::tuple forward(const std::shared_ptr<Model>& model, py::handle batch) {
   return py::make_tuple(write_outputs(model->program(), lease.rows), write_faults(lease.faults()));
 }
 
-py::tuple generate_batch(const Model& model, py::handle batch, py::handle source) {
-  HeldBatch held(model.program(), batch);
-  const Request request = read_request(source);
+py::tuple generate_held(const Model& model, HeldBatch held, const Request& request) {
   std::vector<RowFault> faults;
   const auto outputs = model.run(
       [&](Executor& executor) { return generate(executor, std::move(held.batch), request, faults); });
   return write_decoded(outputs, request, faults);
+}
+
+py::tuple generate_batch(const Model& model, py::handle batch, py::handle request) {
+  return generate_held(model, HeldBatch(model.program(), batch), read_request(request));
+}
+
+void reseed(Request& request, std::optional<std::uint64_t> seed) {
+  for (Settings& settings : request.settings) settings.seed = seed.value_or(settings.seed);
+}
+
+py::tuple repeat(const Model& model, Request request, py::handle symbols, py::handle ids,
+                 std::optional<std::uint64_t> seed) {
+  reseed(request, seed);
+  return generate_held(model, HeldBatch(model.program(), symbols, py::make_tuple(ids)), request);
 }
 
 py::tuple step_rows(State& state, py::handle source) {
@@ -218,7 +230,7 @@ py::tuple sample_logits(py::handle given, py::handle source, const std::string& 
   require(logits.ndim() == 2, "the logits must be a matrix");
   const Index rows = logits.shape(0), vocabulary = logits.shape(1);
   Request request = read_request(source);
-  for (Settings& settings : request.settings) settings.seed = seed.value_or(settings.seed);
+  reseed(request, seed);
   const std::vector<Draw> draws = with_team(threads, [&](Team& team) {
     return sample(kernels_named(instruction_set), team, logits.data(), rows, vocabulary, request);
   });
@@ -265,11 +277,13 @@ PYBIND11_MODULE(_native, module) {
     }
   });
 
+  py::class_<Request>(module, "ReadRequest", py::module_local()).def(py::init(&read_request));
   py::class_<Model, std::shared_ptr<Model>>(module, "Model")
       .def(py::init<const py::object&, const std::string&, int, int>())
       .def("forward", forward)
       .def("prefill", prefill)
       .def("generate", generate_batch)
+      .def("repeat", repeat)
       .def("cost",
            [](const Model& model) {
              const Engine::Cost cost = model.engine->cost();

@@ -98,3 +98,15 @@ def test_a_repeated_sample_keeps_its_logprobs():
     runtime, source = compiled(), torch.randint(V, (1, 6))
     for _ in range(2):
         assert runtime.generate(source, temperature=1.0, logprobs=1).logprobs.shape == (1, 32)
+
+
+@pytest.mark.parametrize("name", ["logit_bias", "eos_id", "stop", "logprobs", "seed"])
+def test_a_request_leaves_nothing_to_a_plainer_one(name):
+    runtime, source = compiled(), torch.randint(V, (1, 6))
+    expected = compiled().generate(source).tokens
+    first = expected[0, 0].item()
+    settings = {"logit_bias": {first: -99.0}, "eos_id": first, "stop": [[first]], "logprobs": 1, "seed": 3}
+    runtime.generate(source, **{name: settings[name]})
+    plain = runtime.generate(source)
+    assert torch.equal(plain.tokens, expected)
+    assert plain.logprobs is None

@@ -125,3 +125,12 @@ class NativeEngine:
 
     def generate(self, batch: Batch, request: Request) -> Decoded:
         return _decoded(self._model.generate(batch, request))
+
+    def read_request(self, request: Request) -> Any:
+        """The request in the form that `repeat` takes, which suits any native engine."""
+        return extension().ReadRequest(request)
+
+    def repeat(self, request: Any, symbols: np.ndarray, ids: np.ndarray, seed: int | None) -> Decoded | None:
+        """`generate` on one input, with the seed replaced if one is given. None if a row has a fault."""
+        fields = self._model.repeat(request, symbols, ids, seed)
+        return None if fields[-1] else tuple.__new__(Decoded, fields)
