@@ -28,13 +28,13 @@ if(BIGRU_SANITIZE)
   target_link_options(bigru_options INTERFACE -fsanitize=${BIGRU_SANITIZE})
 endif()
 
-file(GLOB engine_sources CONFIGURE_DEPENDS csrc/engine/*.cpp)
-add_library(bigru_engine STATIC ${engine_sources} csrc/kernels/dispatch.cpp)
+file(GLOB engine_sources CONFIGURE_DEPENDS csrc/program/*.cpp csrc/session/*.cpp csrc/cpu/*.cpp)
+add_library(bigru_engine STATIC ${engine_sources} csrc/cpu/kernels/dispatch.cpp)
 target_link_libraries(bigru_engine PUBLIC bigru_options Threads::Threads)
 
 # The one kernel source, built for an instruction set with the flags that follow its name.
 function(bigru_add_kernels name)
-  add_library(bigru_${name} OBJECT csrc/kernels/table.cpp)
+  add_library(bigru_${name} OBJECT csrc/cpu/kernels/table.cpp)
   target_link_libraries(bigru_${name} PRIVATE bigru_options)
   target_compile_definitions(bigru_${name} PRIVATE BIGRU_ISA=${name})
   target_compile_options(bigru_${name} PRIVATE ${ARGN})
@@ -70,7 +70,7 @@ if(BIGRU_PYTHON)
     OUTPUT_VARIABLE pybind11_hint OUTPUT_STRIP_TRAILING_WHITESPACE ERROR_QUIET)
   find_package(pybind11 CONFIG REQUIRED HINTS ${pybind11_hint})
   pybind11_add_module(_native NO_EXTRAS
-    csrc/bindings/module.cpp csrc/bindings/convert.cpp csrc/bindings/python_host.cpp)
+    csrc/python/module.cpp csrc/python/convert.cpp csrc/python/python_host.cpp)
   target_link_libraries(_native PRIVATE bigru_engine)
   install(TARGETS _native LIBRARY DESTINATION bigru_rt)
 

@@ -18,10 +18,10 @@ from .._plan.sizes import Size, product
 from . import host_calls, host_reads
 from .aliases import Alias, Aliases, storage_of, to_array, unsupported
 from .host_calls import HostCall, Operand, tensors_in
-from .lowering import RULES, Call, Index, call
-from .lowering.creation import assembled
-from .lowering.indexing import assigned
 from .numbers import TracedFloat, TracedInt, plain
+from .rules import RULES, Call, Index, call
+from .rules.creation import assembled
+from .rules.indexing import assigned
 from .trace import Trace, Unsupported, active
 from .world import World
 

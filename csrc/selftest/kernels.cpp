@@ -3,7 +3,7 @@
 #include <cmath>
 #include <numeric>
 
-#include "engine/screen.h"
+#include "cpu/screen.h"
 #include "selftest/selftest.h"
 
 namespace bigru::selftest {

@@ -1,7 +1,7 @@
 #include <cstdio>
 
-#include "engine/float_mode.h"
-#include "kernels/dispatch.h"
+#include "cpu/float_mode.h"
+#include "cpu/kernels/dispatch.h"
 #include "selftest/selftest.h"
 
 namespace {

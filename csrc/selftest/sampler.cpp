@@ -1,5 +1,5 @@
 // The sampler against one that sorts.
-#include "engine/sampler.h"
+#include "cpu/sampler.h"
 
 #include <cmath>
 #include <numeric>

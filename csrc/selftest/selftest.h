@@ -5,7 +5,7 @@
 #include <string>
 #include <vector>
 
-#include "kernels/kernels.h"
+#include "cpu/kernels/kernels.h"
 
 namespace bigru::selftest {
 

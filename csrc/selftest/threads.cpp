@@ -1,9 +1,9 @@
 // The pool, and a small decoder run on it: mostly for ThreadSanitizer to watch.
 #include <thread>
 
-#include "engine/beam.h"
-#include "engine/decode.h"
 #include "selftest/selftest.h"
+#include "session/beam.h"
+#include "session/decode.h"
 
 namespace bigru::selftest {
 namespace {
@@ -117,11 +117,11 @@ void test_decoding(const Kernels& kernels) {
 
 void test_team() {
   Host host;
-  Team team(5, host);
+  ThreadPool pool(5, host);
   std::vector<Index> visits(5), expected(5);
   for (int round = 0; round < 3000; ++round) {
     const int slices = 1 + round % 5;
-    team.run(slices, 0, [&](int slice) {
+    pool.run(slices, 0, [&](int slice) {
       ++visits[slice];
       if (round % 500 < 10 && slice == 1)
         std::this_thread::sleep_for(std::chrono::milliseconds(1));  // a stall
@@ -131,7 +131,7 @@ void test_team() {
       std::this_thread::sleep_for(std::chrono::milliseconds(2));  // the workers fall asleep
   }
   check(visits == expected, "each slice runs once");
-  check(Team(2, host).threads() == 1, "a second team works alone");
+  check(ThreadPool(2, host).threads() == 1, "a second caller works alone");
 }
 
 }  // namespace bigru::selftest

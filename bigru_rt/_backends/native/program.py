@@ -1,4 +1,4 @@
-"""What the C++ engine is given. `csrc/engine/program.h` defines each field; the two must agree."""
+"""What the C++ engine is given. `csrc/program/program.h` defines each field; the two must agree."""
 
 from __future__ import annotations
 

@@ -1,0 +1,211 @@
+#include "cpu/executor.h"
+
+#include <cmath>
+#include <utility>
+
+#include "cpu/row_ops.h"
+
+namespace bigru {
+
+Executor::Executor(const Engine& engine, Host& host)
+    : engine(engine),
+      program(engine.program()),
+      kernels(engine.kernels()),
+      pool(engine.threads(), host),
+      workspace(engine.shelf.take()) {
+  if (std::ssize(workspace->quantized) < pool.threads()) workspace->quantized.resize(pool.threads());
+  for (Storage<char>& bytes : workspace->quantized) bytes.reserve(scratch_bytes(engine.deepest_int8()));
+}
+
+Executor::~Executor() {
+  workspace->trim();
+  engine.shelf.put(std::move(workspace));
+}
+
+std::span<Sampler> Executor::samplers() {
+  if (std::ssize(workspace->samplers) < pool.threads()) workspace->samplers.resize(pool.threads());
+  for (Sampler& sampler : workspace->samplers) sampler.reserve(kernels, program.vocabulary);
+  return workspace->samplers;
+}
+
+float* Executor::scratch(Index position, Index floats, Index keep) {
+  // Large blocks all start on a page, and the rows of a tile would then fight over the same cache sets.
+  const Index stagger = position % 16 * 48;
+  if (std::ssize(workspace->scratch) <= position) workspace->scratch.resize(position + 1);
+  workspace->scratch[position].reserve(stagger + floats, keep ? stagger + keep : 0);
+  return workspace->scratch[position].data() + stagger;
+}
+
+// Gives the row the layout for these symbols and the memory for it, keeping what the start has computed.
+void Executor::adopt_layout(Row& row, std::span<const Index> symbols, Index position) {
+  constexpr std::size_t kMostLayouts = 256;
+  auto& layouts = workspace->layouts;
+  workspace->symbols.assign(symbols.begin(), symbols.end());
+  auto known = layouts.find(workspace->symbols);
+  if (known == layouts.end()) {
+    if (layouts.size() >= kMostLayouts) layouts.clear();
+    known = layouts.emplace(workspace->symbols, std::make_shared<const Layout>(program, symbols)).first;
+  }
+  const std::shared_ptr<const Layout> before = std::exchange(row.layout, known->second);
+  const auto used = [&](Space space) {
+    return before ? std::min(before->floats(space), row.layout->floats(space)) : 0;
+  };
+  row.kept->reserve(row.layout->floats(Space::Kept), used(Space::Kept));
+  row.space(Space::Kept) = row.kept->data();
+  row.space(Space::Start) = scratch(position, row.layout->floats(Space::Start), used(Space::Start));
+  row.place_state();
+}
+
+void Executor::begin_row(Row& row, Batch& batch, Index position) {
+  const std::span<const Index> symbols(batch.symbols, program.input_symbols);
+  batch.symbols += program.input_symbols;
+  row.layout.reset();
+  row.fault = {};
+  row.fed = row.reported = false;
+  if (row.kept.use_count() != 1) row.kept = std::make_shared<Storage<float>>();
+  adopt_layout(row, symbols, position);
+
+  const Resolved& inputs = row.layout->instructions[0];
+  require(inputs.fits && inputs.views.size() == batch.columns.size(), "the inputs do not fit the plan");
+  for (std::size_t i = 0; i < batch.columns.size(); ++i) {
+    std::span<const float>& column = batch.columns[i];
+    const Index count = inputs.views[i].count();
+    require(count <= std::ssize(column), "an input holds fewer values than its rows need");
+    std::copy_n(column.data(), count, row.at(inputs.views[i]));
+    column = column.subspan(count);
+  }
+}
+
+void Executor::prefill(std::span<Row> rows, Batch& batch) {
+  constexpr Index kChunkFloats = 8 << 20;
+  require(std::ssize(rows) <= batch.rows, "the batch has too few rows");
+  batch.rows -= std::ssize(rows);
+  std::vector<Row*>& chunk = workspace->chunk;
+  for (auto row = rows.begin(); row != rows.end();) {
+    // Ragged rows would otherwise grow every block to the size of the longest.
+    Index held = 0;
+    for (const Storage<float>& block : workspace->scratch) held += block.capacity();
+    if (held > 4 * kChunkFloats + 2 * (row == rows.begin() ? 0 : row[-1].layout->floats(Space::Start)))
+      workspace->scratch.clear();
+    chunk.clear();
+    for (Index floats = 0; row != rows.end() && std::ssize(chunk) < kChunkRows && floats < kChunkFloats;
+         ++row) {
+      begin_row(*row, batch, std::ssize(chunk));
+      chunk.push_back(&*row);
+      floats += row->layout->floats(Space::Start);
+    }
+    run(program.section(Phase::Start), ~0u, chunk);
+  }
+}
+
+void Executor::step(Rows rows, unsigned roles) {
+  require(program.has(Phase::Step), "this plan has no decoder");
+  std::vector<Row*>& group = workspace->group;
+  odd_step_ = !odd_step_;
+  for (Phase phase : {Phase::First, Phase::Step}) {
+    group.clear();
+    for (Index position = 0; position < std::ssize(rows); ++position) {
+      Row& row = *rows[position];
+      if (!row.alive() || phase_of(row) != phase) continue;
+      row.space(Space::Step) = scratch(position, row.layout->floats(Space::Step), 0);
+      row.space(Space::Token) = &row.token;
+      group.push_back(&row);
+    }
+    if (!group.empty()) run(program.section(phase), roles | bit(Role::Feed), group);
+  }
+}
+
+std::span<const float> Executor::result(const Row& row, Role role) const {
+  const View& view = row.layout->exposed(program.section(phase_of(row)), role)[0];
+  return {row.at(view), static_cast<std::size_t>(view.count())};
+}
+
+void Executor::run(const Section& section, unsigned roles, Rows rows) {
+  const std::vector<Instruction>& code = section.instructions;
+  const auto skipped = [&](Index i) { return !(code[i].needed_for & roles); };
+  for (Index i = 0, end; i < std::ssize(code); i = end) {
+    end = i + 1;
+    if (skipped(i)) continue;
+    const Index place = section.base + i;
+    if (is_row_op(code[i].op)) {
+      while (end < std::ssize(code) && (skipped(end) || is_row_op(code[end].op))) ++end;
+      run_row_ops(section, i, end, roles, rows);
+    } else if (code[i].op == Op::GruSequence) {
+      run_sequences(code[i], place, rows);
+    } else if (has_weights(code[i].op)) {
+      run_product(code[i], place, rows);
+    } else {
+      for (Index position = 0; position < std::ssize(rows); ++position) {
+        const Resolved* resolved = reach(*rows[position], place);
+        if (resolved && code[i].op == Op::Bind) bind(*rows[position], *resolved, position);
+        if (resolved && code[i].op == Op::Host) call_host(*rows[position], code[i], *resolved);
+      }
+    }
+  }
+}
+
+void Executor::run_row_ops(const Section& section, Index begin, Index end, unsigned roles, Rows rows) {
+  const auto each_op = [&](Row& row, auto body) {
+    for (Index i = begin; i < end; ++i) {
+      if (!(section.instructions[i].needed_for & roles)) continue;
+      const Resolved* resolved = reach(row, section.base + i);
+      if (!resolved) return;
+      if (resolved->parts) body(section.instructions[i], *resolved);
+    }
+  };
+  double estimate = 0;
+  for (const Row* row : rows) {
+    for (Index i = begin; i < end && row->alive(); ++i) {
+      const Resolved& resolved = row->layout->instructions[section.base + i];
+      if (section.instructions[i].needed_for & roles)
+        estimate += static_cast<double>(resolved.parts) * static_cast<double>(resolved.part_work);
+    }
+  }
+  // With enough rows, each thread takes some of them through the whole run.
+  if (const Index count = std::ssize(rows); count >= pool.threads() && estimate <= ThreadPool::kRound) {
+    const Index work = static_cast<Index>(estimate);
+    const int slices = pool.slices(work, count);
+    pool.run(slices, work, [&](int slice) {
+      for (Index r = count * slice / slices; r < count * (slice + 1) / slices; ++r) {
+        each_op(*rows[r], [&](const Instruction& instruction, const Resolved& resolved) {
+          run_parts(kernels, instruction, resolved, *rows[r], 0, resolved.parts);
+        });
+      }
+    });
+    return;
+  }
+  for (Row* row : rows) {
+    each_op(*row, [&](const Instruction& instruction, const Resolved& resolved) {
+      const auto parts = [&](int, Index first, Index last) {
+        run_parts(kernels, instruction, resolved, *row, first, last);
+      };
+      if (!may_fault(instruction.op)) return pool.split(resolved.parts, resolved.part_work, parts);
+      constexpr Index kStride = 256;
+      for (Index first = 0; first < resolved.parts && row->alive(); first += kStride) {
+        const Index count = std::min(kStride, resolved.parts - first);
+        parts(0, first, first + count);
+        pool.spend(count * resolved.part_work);
+      }
+    });
+  }
+}
+
+void Executor::bind(Row& row, const Resolved& resolved, Index position) {
+  const float value = *row.at(resolved.views[0]);
+  if (!(value >= 1 && value <= kMaxExact && value == std::floor(value))) {
+    row.fault = {Cause::Shape, "a size read from a tensor is not a whole number of at least 1"};
+    return;
+  }
+  std::vector<Index> symbols = row.layout->symbols;
+  symbols.push_back(static_cast<Index>(value));
+  adopt_layout(row, symbols, position);
+}
+
+void Executor::call_host(Row& row, const Instruction& instruction, const Resolved& resolved) {
+  std::vector<Host::Tensor> tensors;
+  for (const View& view : resolved.views) tensors.push_back({row.at(view), view.shape()});
+  if (!pool.call_host(instruction.argument, tensors, row.layout->symbols))
+    row.fault = {Cause::Guard, instruction.label.c_str()};
+}
+
+}  // namespace bigru

@@ -1,0 +1,78 @@
+// Runs an engine's instructions over many rows, for the length of one call.
+#pragma once
+
+#include "cpu/engine.h"
+#include "cpu/thread_pool.h"
+
+namespace bigru {
+
+// Rows go through in chunks of at most this many, so that scratch memory does not follow the batch.
+constexpr Index kChunkRows = 128;
+
+// The inputs of the rows that have not started yet.
+struct Batch {
+  Index rows;
+  const Index* symbols;                         // [rows, input_symbols]
+  std::vector<std::span<const float>> columns;  // each input's elements, row after row
+};
+
+class Executor {
+ public:
+  Executor(const Engine& engine, Host& host);
+  ~Executor();
+
+  // Runs the start on the batch's next rows, and takes them off it.
+  void prefill(std::span<Row> rows, Batch& batch);
+
+  // Runs what these roles need, on each row's `token`. Read the results, then call Row::advance.
+  void step(std::span<Row* const> rows, unsigned roles);
+
+  Phase phase_of(const Row& row) const {
+    return !row.fed && program.has(Phase::First) ? Phase::First : Phase::Step;
+  }
+  std::span<const float> result(const Row& row, Role role) const;
+
+  // After a step for Role::Screen: bounds every live row's logits, in the place of screened_line(row).out.
+  void bound_logits(std::span<Row* const> rows, int planes);
+  Line screened_line(const Row& row) const;
+
+  // One sampler for each slice of the pool.
+  std::span<Sampler> samplers();
+
+  const Engine& engine;
+  const Program& program;
+  const Kernels& kernels;
+  ThreadPool pool;
+  std::unique_ptr<Workspace> workspace;
+
+ private:
+  using Rows = std::span<Row* const>;
+
+  void begin_row(Row& row, Batch& batch, Index position);
+  void adopt_layout(Row& row, std::span<const Index> symbols, Index position);
+  float* scratch(Index position, Index floats, Index keep);
+
+  void run(const Section& section, unsigned roles, Rows rows);
+  void run_row_ops(const Section& section, Index begin, Index end, unsigned roles, Rows rows);
+  void bind(Row& row, const Resolved& resolved, Index position);
+  void call_host(Row& row, const Instruction& instruction, const Resolved& resolved);
+
+  // In products.cpp.
+  void run_product(const Instruction& instruction, Index place, Rows rows);
+  void run_sequences(const Instruction& instruction, Index place, Rows rows);
+  template <class Kernel>
+  void multiply(Index panels, Index weights, bool is_float, const Kernel& kernel);
+  void* quantized(int slice) const;
+
+  bool odd_step_ = false;  // sweeps alternate, to begin with the weights that the last one left in the cache
+};
+
+// The row's view of an instruction, or null if the row is dead or dies of not fitting it.
+inline const Resolved* reach(Row& row, Index place) {
+  if (!row.alive()) return nullptr;
+  const Resolved& resolved = row.layout->instructions[place];
+  if (!resolved.fits) row.fault = {Cause::Shape};
+  return resolved.fits ? &resolved : nullptr;
+}
+
+}  // namespace bigru

@@ -1,0 +1,35 @@
+// Compiled once for each instruction set, with BIGRU_ISA set to its name.
+#include "cpu/kernels/products.h"
+
+#define BIGRU_QUOTE_TOKEN(name) #name
+#define BIGRU_QUOTE(name) BIGRU_QUOTE_TOKEN(name)
+
+namespace bigru::tables {
+
+extern const Kernels BIGRU_ISA;
+constinit const Kernels BIGRU_ISA = {
+    .name = BIGRU_QUOTE(BIGRU_ISA),
+    .lanes = kLanes,
+    .int8_offset = kInt8Offset,
+    .int8_groups = kTurnGroups,
+    .linear = linear,
+    .gru = gru,
+    .upper_bounds = upper_bounds,
+    .rescore = rescore,
+    .map = map,
+    .sum = sum,
+    .dot = dot,
+    .mix_rows = mix_rows,
+    .energy = energy,
+    .factored_energy = factored_energy,
+    .softmax = softmax,
+    .layer_norm = layer_norm,
+    .range = range,
+    .exponentiate = exponentiate,
+    .group_maxima = group_maxima,
+    .mass = mass,
+    .collect = collect,
+    .filter = filter,
+};
+
+}  // namespace bigru::tables

@@ -1,0 +1,65 @@
+// exp, sigmoid and tanh, to a few units in the last place. NaN stays NaN; infinities give the limits.
+#pragma once
+
+#include "cpu/kernels/simd.h"
+
+namespace bigru {
+namespace {
+
+// Adding this rounds a small float to a whole number, which then sits in the low bits of the sum.
+constexpr float kRounder = 12582912.0f;
+
+// With the bias of an exponent added, so that a shift turns the sum into a power of two.
+constexpr float kBiasedRounder = kRounder + 127;
+
+// exp(x) = 2^n * (1 + fraction)
+struct Exponential {
+  Vec shifted_n;  // n + kBiasedRounder
+  Vec fraction;
+
+  // 2^n for n in [-126, 127], and infinity for 128.
+  BIGRU_INLINE Vec scale() const { return Vec(Words(shifted_n) << 23); }
+};
+
+BIGRU_INLINE Exponential split_exponential(Vec x) {
+  const Vec shifted_n = mul_add(x, splat(1.44269504f), splat(kBiasedRounder));
+  const Vec n = shifted_n - kBiasedRounder;
+  // ln 2 in two parts, the first so short that its product with n is exact.
+  const Vec r = mul_add(n, splat(-1.42860682e-6f), mul_add(n, splat(-0.693145751953125f), x));
+  // A minimax fit of (expm1(r) - r) / r^2, which leaves expm1 a relative error of 1.4e-8.
+  const Vec square = r * r, low = mul_add(r, splat(0.166665432f), splat(0.499999981f));
+  const Vec high =
+      mul_add(square, splat(0.00138825101f), mul_add(r, splat(0.00836658034f), splat(0.0416672018f)));
+  return {shifted_n, mul_add(mul_add(high, square, low), square, r)};
+}
+
+BIGRU_INLINE Vec exp(Vec x) {
+  const Exponential e = split_exponential(lesser(greater(x, splat(-110.0f)), splat(90.0f)));
+#if defined(__AVX512F__)
+  return _mm512_scalef_ps(e.fraction + 1.0f, e.shifted_n - kBiasedRounder);
+#else
+  // Two factors, so that overflow and underflow happen in the product and not in the exponent's bits.
+  const auto power_of_two = [](Words n) { return Vec((n + 127u) << 23); };
+  const Words n = Words(e.shifted_n) - Words(splat(kBiasedRounder)), half = Words(Ints(n) >> 1);
+  return (e.fraction + 1.0f) * power_of_two(half) * power_of_two(n - half);
+#endif
+}
+
+// Beyond the clamps the result is 1, or a denormal number, which counts as 0.
+BIGRU_INLINE Vec sigmoid(Vec x) {
+  const Exponential e = split_exponential(lesser(greater(-x, splat(-80.0f)), splat(89.0f)));
+  return 1.0f / mul_add(e.fraction + 1.0f, e.scale(), splat(1.0f));
+}
+
+// Through expm1, which keeps the relative accuracy near zero.
+BIGRU_INLINE Vec tanh(Vec x) {
+  const Vec size = lesser(magnitude(x), splat(10.0f));
+  const Exponential e = split_exponential(size + size);
+  const Vec expm1 = mul_add(e.scale(), e.fraction, e.scale() - 1.0f);
+  return Vec(Words(expm1 / (expm1 + 2.0f)) | (Words(x) & 0x80000000u));
+}
+
+BIGRU_INLINE Vec relu(Vec x) { return greater(x, Vec{}); }
+
+}  // namespace
+}  // namespace bigru

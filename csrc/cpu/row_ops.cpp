@@ -1,0 +1,175 @@
+#include "cpu/row_ops.h"
+
+#include <cmath>
+#include <numeric>
+
+namespace bigru {
+namespace {
+
+void copy_strided(const float* from, Index from_step, Index n, float* to, Index to_step) {
+  if (from_step == 0 && to_step == 1) {
+    std::fill_n(to, n, *from);
+  } else {
+    for (Index i = 0; i < n; ++i) to[i * to_step] = from[i * from_step];
+  }
+}
+
+// The place of the first NaN, or else of the first value that none beats.
+template <class Better>
+Index find_extreme(const float* x, Index n, Better better) {
+  Index best = 0;
+  for (Index i = 0; i < n; ++i) {
+    if (std::isnan(x[i])) return i;
+    if (better(x[i], x[best])) best = i;
+  }
+  return best;
+}
+
+struct RowOp {
+  const Kernels& kernels;
+  const Instruction& instruction;
+  const std::vector<View>& views;
+  Row& row;
+
+  float* line(int operand, Index i) const { return row.at(views[operand]) + views[operand].line(i); }
+  float& element(int operand, Index i) const { return row.at(views[operand])[i * views[operand].step]; }
+
+  void map(Index part) const {
+    const Index width = views[0].width, pieces = ceil_div(width, kMapPart);
+    const Index i = part / pieces, start = part % pieces * kMapPart, n = std::min(kMapPart, width - start);
+    const auto piece = [&](int operand) { return line(operand, i) + start * views[operand].step; };
+    const Function function = Function(instruction.argument);
+    if (function == Function::Copy && (views[0].step != 1 || views[1].step != 1))
+      return copy_strided(piece(1), views[1].step, n, piece(0), views[0].step);
+    alignas(64) float staged[4][kMapPart];
+    float* operands[4] = {};
+    for (int k = 0; k < std::ssize(views); ++k) {
+      operands[k] = views[k].step == 1 ? piece(k) : staged[k];
+      if (k && views[k].step != 1) copy_strided(piece(k), views[k].step, n, staged[k], 1);
+    }
+    kernels.map(function, operands[1], operands[2], operands[3], n, operands[0]);
+    if (views[0].step != 1) copy_strided(staged[0], 1, n, piece(0), views[0].step);
+  }
+
+  void gather(Index i) const {
+    const float index = *line(2, i);
+    if (!row.alive() || !row.in_range(index, views[1].lines)) return;
+    kernels.map(Function::Copy, line(1, static_cast<Index>(index)), nullptr, nullptr, views[0].width,
+                line(0, i));
+  }
+
+  void scatter() const {
+    for (Index i = 0; i < views[0].width; ++i) element(0, i) = element(1, i);
+    for (Index i = 0; i < views[2].width; ++i) {
+      const float index = element(2, i);
+      if (!row.in_range(index, views[0].width)) return;
+      float& target = element(0, static_cast<Index>(index));
+      target = instruction.argument ? target + element(3, i) : element(3, i);
+    }
+  }
+
+  void reduce_columns(Index block) const {
+    const View& x = views[1];
+    const Index columns = x.sizes[x.rank - 2];
+    const float* first = row.at(x) + x.locate(block, x.rank - 2);
+    float* out = row.at(views[0]) + block * columns;
+    if (Reduction(instruction.argument) != Reduction::Sum) {
+      const Function pick = Reduction(instruction.argument) == Reduction::Max ? Function::Max : Function::Min;
+      for (Index j = 0; j < x.width; ++j)
+        kernels.map(j ? pick : Function::Copy, first + j * x.step, out, nullptr, columns, out);
+      return;
+    }
+    // In float64, since pooling over a long sequence would lose digits.
+    constexpr Index kChunk = 256;
+    for (Index start = 0; start < columns; start += kChunk) {
+      const Index n = std::min(kChunk, columns - start);
+      double sums[kChunk] = {};
+      for (Index j = 0; j < x.width; ++j)
+        for (Index c = 0; c < n; ++c) sums[c] += first[j * x.step + start + c];
+      for (Index c = 0; c < n; ++c) out[start + c] = static_cast<float>(sums[c]);
+    }
+  }
+
+  void reduce(Index i) const {
+    if (reduces_columns(views[1])) return reduce_columns(i);
+    const Reduction reduction = Reduction(instruction.argument);
+    const float* x = line(1, i);
+    const Index n = views[1].width;
+    float& out = row.at(views[0])[i];
+    if (reduction == Reduction::Sum) {
+      out = kernels.sum(x, n);
+    } else if (reduction == Reduction::Max) {
+      const Range range = kernels.range(x, n);
+      out = range.has_nan ? NAN : range.high;
+    } else {
+      const Index best = reduction == Reduction::Argmax ? find_extreme(x, n, std::greater{})
+                                                        : find_extreme(x, n, std::less{});
+      out = reduction == Reduction::Min ? x[best] : static_cast<float>(best);
+    }
+  }
+
+  void cumsum(Index i) const {
+    const float* x = line(1, i);
+    float* out = line(0, i);
+    double sum = 0;
+    for (Index j = 0; j < views[0].width; ++j) out[j] = static_cast<float>(sum += x[j]);
+  }
+
+  void matmul(Index i) const {
+    const View& b = views[2];
+    const Index depth = views[1].width;
+    const float* matrix = row.at(b) + b.locate(i / views[0].sizes[b.rank - 2], b.rank - 2);
+    const float* a = line(1, i);
+    float* out = line(0, i);
+    if (!takes_dots(b)) return kernels.mix_rows(a, matrix, b.strides[b.rank - 2], depth, b.width, out);
+    for (Index j = 0; j < b.width; ++j) out[j] = kernels.dot(a, matrix + j * b.step, depth);
+  }
+
+  // Where exp(2 * key) has overflowed or vanished, a query within 33 of zero leaves tanh saturated anyway.
+  bool may_factor_energy() const {
+    if (views.size() < 8) return false;
+    const Range range = kernels.range(line(7, 0), views[7].width);
+    return range.low > 1e-28f && range.high < 1e28f && !range.has_nan;
+  }
+
+  void energies(Index begin, Index end) const {
+    const bool factored = may_factor_energy();
+    const auto energy = factored ? kernels.factored_energy : kernels.energy;
+    const int keys = factored ? 6 : 1;
+    const float *query = line(keys + 1, 0), *weight = line(3, 0);
+    for (Index i = begin; i < end; ++i) {
+      const bool masked = element(5, i) != 0;
+      element(0, i) =
+          masked ? instruction.number : energy(line(keys, i), query, weight, views[1].width) + element(4, i);
+    }
+  }
+};
+
+}  // namespace
+
+void run_parts(const Kernels& kernels, const Instruction& instruction, const Resolved& resolved, Row& row,
+               Index begin, Index end) {
+  const RowOp op{kernels, instruction, resolved.views, row};
+  if (instruction.op == Op::Energy) return op.energies(begin, end);
+  for (Index i = begin; i < end; ++i) {
+    const Index width = resolved.views[0].width;
+    // clang-format off
+    switch (instruction.op) {
+      case Op::Guard: if (op.element(0, 0) == 0) row.fault = {Cause::Guard, instruction.label.c_str()}; break;
+      case Op::Size: op.element(0, 0) = static_cast<float>(resolved.value); break;
+      case Op::Iota: for (Index j = 0; j < width; ++j) op.element(0, j) = static_cast<float>(j); break;
+      case Op::Map: op.map(i); break;
+      case Op::Gather: op.gather(i); break;
+      case Op::Scatter: op.scatter(); break;
+      case Op::Reduce: op.reduce(i); break;
+      case Op::Cumsum: op.cumsum(i); break;
+      case Op::Softmax: kernels.softmax(op.line(1, i), width, instruction.argument, op.line(0, i)); break;
+      case Op::LayerNorm: kernels.layer_norm(op.line(1, i), width, instruction.number, op.line(0, i)); break;
+      case Op::Matmul: op.matmul(i); break;
+      default: break;
+    }
+    // clang-format on
+  }
+}
+
+}  // namespace bigru

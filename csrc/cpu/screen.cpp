@@ -1,0 +1,154 @@
+#include "cpu/screen.h"
+
+#include <cfloat>
+#include <cmath>
+#include <numeric>
+
+namespace bigru {
+
+std::unique_ptr<Screen> Screen::of(const Kernels& kernels, const float* weight, Index width, Index depth,
+                                   Format format) {
+  constexpr Index kLeastWeights = 1 << 17, kLeastWidth = 512, kLargestCopied = 1 << 22;
+  if (format == Format::Int8 || width * depth < kLeastWeights || width < kLeastWidth || depth > kMaxInt8Depth)
+    return nullptr;
+  std::unique_ptr<Screen> screen(new Screen(kernels, width, depth));
+  if (format == Format::Bfloat16) {
+    screen->copy_.reserve(width * depth);
+    std::transform(weight, weight + width * depth, screen->copy_.data(), round_to_bfloat16);
+    weight = screen->copy_.data();
+  } else if (width * depth <= kLargestCopied) {
+    // Rescoring reads scattered rows, and on small pages each costs a walk of the page tables.
+    screen->copy_.reserve(width * depth, 0, kHugePage / 4);
+    weight = std::copy_backward(weight, weight + width * depth, screen->copy_.data() + width * depth);
+  }
+  return screen->build(weight) ? std::move(screen) : nullptr;
+}
+
+// An outlying activation often meets small weights. Moving each column's scale into its activation makes
+// the bound follow the spread of the logits, not the size of the outlier.
+void Screen::measure_columns() {
+  std::vector<double> sums(depth_), spreads(depth_);
+  for (Index i = 0; i < width_; ++i)
+    for (Index k = 0; k < depth_; ++k) sums[k] += weight_[i * depth_ + k];
+  for (double& sum : sums) sum /= static_cast<double>(width_);
+  for (Index i = 0; i < width_; ++i) {
+    for (Index k = 0; k < depth_; ++k) {
+      const double deviation = weight_[i * depth_ + k] - sums[k];
+      spreads[k] += deviation * deviation;
+    }
+  }
+  const double typical = std::accumulate(spreads.begin(), spreads.end(), 0.0) / static_cast<double>(depth_);
+  balance_.reserve(depth_);
+  mean_.reserve(depth_);
+  for (Index k = 0; k < depth_; ++k) {
+    const double exponent = typical > 0 ? std::clamp(std::log2(spreads[k] / typical) / 2, -20.0, 20.0) : 0;
+    balance_[k] = std::ldexp(1.0f, static_cast<int>(std::lround(exponent)));
+    mean_[k] = static_cast<float>(sums[k] / balance_[k]);
+  }
+}
+
+bool Screen::build(const float* weight) {
+  weight_ = weight;
+  const Index count = width_ * depth_, padded = round_up(width_, 3 * kernels_.lanes);
+  if (!std::all_of(weight, weight + count, [](float w) { return std::abs(w) < 1e12f; })) return false;
+  measure_columns();
+  double mean_squares = 0;
+  for (Index k = 0; k < depth_; ++k) mean_squares += double{mean_[k]} * mean_[k];
+
+  Storage<float> centred(count);
+  std::vector<float> w(depth_);
+  std::vector<std::int8_t> bytes(depth_);
+  for (Storage<float>* factors : {&error_, &norm_}) {
+    factors->reserve(padded);
+    std::fill_n(factors->data(), padded, 0.0f);
+  }
+  const double rounding = static_cast<double>(depth_ + 32) * FLT_EPSILON;
+  for (Index i = 0; i < width_; ++i) {
+    for (Index k = 0; k < depth_; ++k) w[k] = weight[i * depth_ + k] / balance_[k];
+    float* row = &centred[i * depth_];
+    for (Index k = 0; k < depth_; ++k) row[k] = w[k] - mean_[k];
+    const double scale = quantize_weights(row, depth_, bytes.data());  // as Packed will
+    double own = 0, coarse = 0, lost = 0;
+    for (Index k = 0; k < depth_; ++k) {
+      const double rounded = scale * bytes[k], miss = double{w[k]} - mean_[k] - rounded;
+      own += double{w[k]} * w[k];
+      coarse += rounded * rounded;
+      lost += miss * miss;
+    }
+    const double sizes = std::sqrt(own) + std::sqrt(mean_squares) + std::sqrt(coarse);
+    error_[i] = static_cast<float>((std::sqrt(lost) + rounding * sizes) * 1.001 + 1e-15);
+    norm_[i] = static_cast<float>(std::sqrt(coarse) * 1.001);
+  }
+  centred_.emplace(kernels_, centred.data(), width_, depth_, Packed::Kind::Linear, Format::Int8);
+  bounds_ = {balance_.data(), centred_->matrix(), mean_.data(), error_.data(), norm_.data()};
+  return true;
+}
+
+// Computes the logits of these tokens.
+void Screen::rescore(const Line& line, const Rules& rules, Candidates& tokens, Index count) const {
+  for (Index i = 0; i < count; ++i) __builtin_prefetch(line.addend + tokens.ids[i]);
+  kernels_.rescore(weight_, depth_, line.x, tokens.ids.data(), count, tokens.values.data());
+  for (Index i = 0; i < count; ++i)
+    tokens.values[i] = rules.adjusted(tokens.ids[i], tokens.values[i] + line.addend[tokens.ids[i]]);
+}
+
+Draw Screen::draw(Sampler& sampler, const Line& line, const Rules& rules, Index& extra) const {
+  const Index k = rules.settings().greedy() ? 1 : rules.settings().top_k;
+  Candidates &likely = sampler.spare[0], &rivals = sampler.spare[1];
+  rules.adjust(line.out);
+  const float high = sampler.rough_floor(line.out, width_, k);
+  if (std::isnan(high)) {  // there is no bound, as when an activation is huge or not finite
+    std::iota(rivals.ids.data(), rivals.ids.data() + width_, 0);
+    rescore(line, rules, rivals, extra = width_);
+    return sampler.choose(rivals.values.data(), width_, k, rules.settings());
+  }
+  Index found = kernels_.collect(line.out, width_, high, INFINITY, likely.ids.data());
+  rescore(line, rules, likely, found);
+
+  // k logits reach `floor`, so a token whose bound does not is out.
+  const float floor = floor_of_best(kernels_, likely.values.data(), found, k);
+  if (std::isnan(floor)) return {0, 0, Cause::Nan};
+  Index others =
+      floor < high ? kernels_.collect(line.out, width_, floor, just_below(high), rivals.ids.data()) : 0;
+  rescore(line, rules, rivals, others);
+  extra = std::max<Index>(found + others - k, 0);
+  found = likely.drop_below(floor, found);
+  others = rivals.drop_below(floor, others);
+
+  // Both lists are in id order. Merge them from the back, in place.
+  for (Index a = found, b = others; b > 0;) {
+    const Index to = a + b - 1;
+    const bool rival = a == 0 || rivals.ids[b - 1] > likely.ids[a - 1];
+    const Candidates& source = rival ? rivals : likely;
+    const Index from = rival ? --b : --a;
+    likely.ids[to] = source.ids[from];
+    likely.values[to] = source.values[from];
+  }
+  Draw draw = sampler.choose(likely.values.data(), found + others, k, rules.settings());
+  if (draw.cause == Cause::None) draw.token = likely.ids[draw.token];
+  return draw;
+}
+
+int ScreenPolicy::next_planes() {
+  constexpr Index kRetryAfter = 512;  // the inputs may have changed since the cheaper way lost
+  if (++steps_ > kRetryAfter && planes_ != 1) change_to(planes_ == 0 ? 2 : 1);
+  return planes_;
+}
+
+// Rescoring a token costs about as much as one plane over 40 tokens, or the dense layer over 10.
+void ScreenPolicy::observe(double rescored_share) {
+  share_ += (rescored_share - share_) / 8;
+  if (planes_ == 1 && share_ > 1.0 / 40) {
+    change_to(2);
+  } else if (planes_ == 2 && share_ > 1.0 / 16) {
+    change_to(0);
+  }
+}
+
+void ScreenPolicy::change_to(int planes) {
+  planes_ = planes;
+  steps_ = 0;
+  share_ = 0;
+}
+
+}  // namespace bigru

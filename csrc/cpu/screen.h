@@ -1,0 +1,62 @@
+// Exact screening of the output layer: int8 bounds on every logit, float32 for the few that could be drawn.
+// docs/screening.md has the proof.
+#pragma once
+
+#include <optional>
+
+#include "cpu/sampler.h"
+#include "cpu/weights.h"
+
+namespace bigru {
+
+class Screen {
+ public:
+  // Null where the layer is too small to gain, or its weights lie outside what the proof covers.
+  // The weights must outlive the screen. With bfloat16 it screens their rounded values.
+  static std::unique_ptr<Screen> of(const Kernels& kernels, const float* weight, Index width, Index depth,
+                                    Format format);
+
+  const Bounds& bounds() const { return bounds_; }
+  Index bytes() const { return centred_->bytes() + error_.bytes() + norm_.bytes(); }
+
+  // Whether these settings draw among so few of the best tokens that screening can pay.
+  bool serves(const Settings& settings) const {
+    return settings.greedy() || (settings.top_k > 0 && settings.top_k <= width_ / 32);
+  }
+
+  // What Sampler::draw gives on the float32 logits, from `line.out` as Kernels::upper_bounds left it.
+  // Sets `extra` to the number of tokens rescored beyond the top k.
+  Draw draw(Sampler& sampler, const Line& line, const Rules& rules, Index& extra) const;
+
+ private:
+  Screen(const Kernels& kernels, Index width, Index depth)
+      : kernels_(kernels), width_(width), depth_(depth) {}
+  bool build(const float* weight);
+  void measure_columns();
+  void rescore(const Line& line, const Rules& rules, Candidates& tokens, Index count) const;
+
+  const Kernels& kernels_;
+  Index width_, depth_;
+  const float* weight_ = nullptr;
+  Storage<float> copy_, balance_, mean_, error_, norm_;
+  std::optional<Packed> centred_;
+  Bounds bounds_{};
+};
+
+// Chooses between 8-bit activations, 16-bit ones and the dense layer, by how much rescoring each has needed.
+// The choice changes the time only, never the token.
+class ScreenPolicy {
+ public:
+  // The planes for the next step, or 0 for the dense layer.
+  int next_planes();
+  void observe(double rescored_share);
+
+ private:
+  void change_to(int planes);
+
+  int planes_ = 1;
+  Index steps_ = 0;  // since the last change
+  double share_ = 0;
+};
+
+}  // namespace bigru

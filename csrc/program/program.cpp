@@ -1,0 +1,184 @@
+#include "program/program.h"
+
+#include <stdexcept>
+
+namespace bigru {
+
+void require(bool condition, const char* message) {
+  if (!condition) throw std::invalid_argument(message);
+}
+
+Index Constant::size() const {
+  Index total = 1;
+  for (Index n : shape) total *= n;
+  return total;
+}
+
+namespace {
+
+void expect(bool condition, const char* what) {
+  if (!condition) throw std::invalid_argument(std::string("the program is malformed: ") + what);
+}
+
+template <class Items>
+bool indexes(Index i, const Items& items) {
+  return i >= 0 && i < std::ssize(items);
+}
+
+template <class Enum>
+bool at_most(Index value, Enum last) {
+  return value >= 0 && value <= static_cast<Index>(last);
+}
+
+void check_expressions(const Program& program) {
+  Index known = 0;
+  for (const auto& [kind, left, right] : program.expressions) {
+    expect(at_most(static_cast<Index>(kind), Expression::Kind::Max), "unknown kind of size");
+    if (kind == Expression::Kind::Symbol) {
+      expect(left >= 0 && left < program.symbols, "unknown symbol");
+    } else if (kind != Expression::Kind::Number) {
+      expect(left >= 0 && left < known && right >= 0 && right < known, "a size refers to a later one");
+    }
+    ++known;
+  }
+}
+
+void check_operand(const Program& program, const Operand& operand, Phase phase, bool written) {
+  expect(indexes(operand.buffer, program.buffers), "unknown buffer");
+  expect(operand.sizes.size() == operand.strides.size() && operand.sizes.size() <= kMaxRank + 1, "bad rank");
+  expect(indexes(operand.offset, program.expressions), "unknown size");
+  for (const auto* list : {&operand.sizes, &operand.strides})
+    for (Index expression : *list) expect(indexes(expression, program.expressions), "unknown size");
+  const Space space = program.buffers[operand.buffer].space;
+  const bool of_step = space == Space::Step || space == Space::Next;
+  if (phase == Phase::Start) {
+    expect(!of_step && space != Space::Token, "the start uses a step's buffer");
+    expect(!written || space != Space::Constant, "a constant is written");
+  } else {
+    expect(space != Space::Start, "a step uses the start's scratch");
+    expect(!written || of_step, "a step writes outside its own buffers");
+  }
+}
+
+void check_weights(const Program& program, const Instruction& instruction) {
+  std::vector<std::vector<Index>> shapes;
+  for (Index weight : instruction.weights) {
+    expect(indexes(weight, program.constants), "unknown weight");
+    shapes.push_back(program.constants[weight].shape);
+  }
+  if (!has_weights(instruction.op)) return expect(shapes.empty(), "weights on an operation that has none");
+  const bool sequence = instruction.op == Op::GruSequence;
+  expect(!shapes.empty() && shapes[0].size() == (sequence ? 3u : 2u), "a weight has the wrong rank");
+  const Index width = shapes[0].back(), ways = shapes[0][0];
+  std::vector<std::vector<Index>> wanted = {shapes[0]};
+  if (sequence) {
+    expect(ways == 1 || ways == 2, "a GRU has one or two directions");
+    wanted = {{ways, 3 * width, width}, {ways, 3 * width}};
+  } else if (instruction.op == Op::GruStep) {
+    wanted = {{3 * width, width}, {3 * width}};
+    if (std::ssize(instruction.operands) == 4 + instruction.argument)
+      wanted.push_back({3 * width, shapes.back().empty() ? 0 : shapes.back().back()});
+  }
+  expect(shapes == wanted, "a weight has the wrong shape");
+}
+
+bool signature_fits(const Program& program, const Instruction& instruction, Phase phase) {
+  const Index count = std::ssize(instruction.operands), argument = instruction.argument;
+  // clang-format off
+  switch (instruction.op) {
+    case Op::Expose:
+      if (phase == Phase::Start) return at_most(argument, Role::Slots) && Role(argument) >= Role::Inputs;
+      return count == 1 && at_most(argument, Role::Attention) && Role(argument) != Role::Feed;
+    case Op::Check: return count == 0 && indexes(argument, program.expressions);
+    case Op::Bind: return count == 1 && phase == Phase::Start;
+    case Op::Size: return count == 1 && indexes(argument, program.expressions);
+    case Op::Guard: case Op::Iota: return count == 1;
+    case Op::Map: return at_most(argument, Function::Where) && count == 1 + arity(Function(argument));
+    case Op::Reduce: return count == 2 && at_most(argument, Reduction::Argmin);
+    case Op::Cumsum: case Op::Softmax: case Op::LayerNorm: return count == 2;
+    case Op::Gather: case Op::Matmul: return count == 3;
+    case Op::Scatter: return count == 4;
+    case Op::Energy: return count == 6 || count == 8;
+    case Op::Host: return count >= 1;
+    case Op::GruStep: return at_most(argument, 1) && (count == 3 + argument || count == 4 + argument);
+    case Op::GruSequence: return at_most(argument, 1) && count == 3 + argument;
+    case Op::Linear:
+      return count == 3 && (argument == Index(Function::Copy) || argument == Index(Function::Relu) ||
+                            argument == Index(Function::Tanh) || argument == Index(Function::Sigmoid));
+  }
+  // clang-format on
+  return false;
+}
+
+// What the outside touches must be checked for every row that gets there, and lie where it expects.
+void check_exposure(const Program& program, const Instruction& instruction, Index place, Phase phase) {
+  const Role role = Role(instruction.argument);
+  expect(instruction.needed_for & bit(role), "an exposed value is never checked");
+  expect(role != Role::Inputs || place == 0, "the inputs come late");
+  for (const Operand& operand : instruction.operands) {
+    check_operand(program, operand, phase, role == Role::Inputs);
+    const Space space = program.buffers[operand.buffer].space;
+    expect(role != Role::Outputs || space != Space::Start, "an output lies in scratch");
+    expect(role != Role::Slots || space == Space::State, "a slot lies outside the state");
+  }
+}
+
+void check_section(const Program& program, Section& section, Phase phase) {
+  section.exposed.fill(-1);
+  Index place = section.base, bound = program.input_symbols;
+  for (const Instruction& instruction : section.instructions) {
+    expect(signature_fits(program, instruction, phase), "an operation has the wrong operands");
+    for (const Operand& operand : instruction.operands)
+      check_operand(program, operand, phase,
+                    has_result(instruction.op) && &operand == &instruction.operands[0]);
+    check_weights(program, instruction);
+    expect(phase != Phase::Start || instruction.needed_for == ~0u, "part of the start is optional");
+    if (instruction.op == Op::Bind) {
+      expect(instruction.argument == bound++, "symbols are bound out of order");
+      expect(section.exposed[Index(Role::Outputs)] < 0 && section.exposed[Index(Role::Slots)] < 0,
+             "a symbol is bound after the results");
+    }
+    if (instruction.op == Op::Expose) {
+      check_exposure(program, instruction, place, phase);
+      section.exposed[instruction.argument] = place;
+    }
+    ++place;
+  }
+  const auto exposes = [&](auto... roles) { return ((section.exposed[Index(roles)] >= 0) && ...); };
+  if (phase == Phase::Start) {
+    expect(bound == program.symbols, "a symbol is never bound");
+    expect(exposes(Role::Inputs, Role::Outputs, Role::Slots), "the start lacks inputs, outputs or slots");
+  } else if (!section.instructions.empty()) {
+    expect(exposes(Role::Scores, Role::Logits, Role::Ranking), "a step lacks its scores");
+    expect(program.vocabulary >= 1 && program.vocabulary <= kMaxExact, "bad size of vocabulary");
+  }
+  if (section.screened == -1) return;
+  expect(phase != Phase::Start && indexes(section.screened, section.instructions), "unknown screened layer");
+  const Instruction& layer = section.instructions[section.screened];
+  expect(layer.op == Op::Linear && layer.argument == Index(Function::Copy) &&
+             program.constants[layer.weights[0]].shape[0] == program.vocabulary,
+         "the screened layer does not give the logits");
+}
+
+}  // namespace
+
+void Program::validate() {
+  expect(input_symbols >= 0 && input_symbols <= symbols, "bad number of symbols");
+  check_expressions(*this);
+  for (const Buffer& buffer : buffers) {
+    expect(at_most(static_cast<Index>(buffer.space), Space::Token), "unknown space");
+    expect(
+        buffer.space == Space::Constant ? indexes(buffer.size, constants) : indexes(buffer.size, expressions),
+        "a buffer has no size");
+  }
+  expect(has(Phase::Step) || !has(Phase::First), "a first step without later ones");
+  Index base = 0;
+  for (Phase phase : {Phase::Start, Phase::First, Phase::Step}) {
+    Section& part = sections[static_cast<int>(phase)];
+    part.base = base;
+    check_section(*this, part, phase);
+    base += std::ssize(part.instructions);
+  }
+}
+
+}  // namespace bigru

@@ -1,0 +1,65 @@
+#include "python/python_host.h"
+
+#include <unistd.h>
+
+#include <atomic>
+
+namespace bigru::bindings {
+namespace {
+
+std::atomic<unsigned long> main_thread{0};
+
+// Once the interpreter is shutting down, it ends a daemon thread that wants the GIL with pthread_exit.
+// Unwinding through these frames would abort the process, so the thread waits for the exit instead.
+template <class Call>
+auto or_wait_for_exit(Call call) {
+  try {
+    return call();
+  } catch (...) {
+    for (;;) pause();
+  }
+}
+
+}  // namespace
+
+struct PythonHost::Holding {
+  explicit Holding(PythonHost& host) : host(host) { host.acquire(); }
+  ~Holding() { host.thread_ = PyEval_SaveThread(); }
+
+  PythonHost& host;
+};
+
+void PythonHost::set_main_thread(unsigned long ident) { main_thread = ident; }
+
+void PythonHost::acquire() noexcept {
+  or_wait_for_exit([&] { PyEval_RestoreThread(thread_); });
+}
+
+void PythonHost::check_interrupt() {
+  if (PyThread_get_thread_ident() != main_thread) return;
+  const Holding gil(*this);
+  if (PyErr_CheckSignals() != 0) throw py::error_already_set();
+}
+
+bool PythonHost::call(Index function, std::span<const Tensor> tensors, std::span<const Index> symbols) {
+  const Holding gil(*this);
+  // Copies, since the callee may keep them. The result is checked here, so that it cannot overrun.
+  py::list operands, numbers;
+  for (const Tensor& tensor : tensors.subspan(1)) {
+    py::array_t<float> copy(std::vector<Index>(tensor.shape.begin(), tensor.shape.end()));
+    std::copy_n(tensor.data, copy.size(), copy.mutable_data());
+    operands.append(copy);
+  }
+  for (Index symbol : symbols) numbers.append(symbol);
+  const py::object callee = functions_[py::int_(function)];
+  const auto result = py::reinterpret_steal<py::object>(or_wait_for_exit(
+      [&] { return PyObject_CallFunctionObjArgs(callee.ptr(), operands.ptr(), numbers.ptr(), nullptr); }));
+  if (!result) throw py::error_already_set();
+  if (!py::isinstance<py::array_t<float, py::array::c_style>>(result)) return false;
+  const auto array = py::reinterpret_borrow<py::array_t<float>>(result);
+  if (!std::ranges::equal(std::span(array.shape(), array.ndim()), tensors[0].shape)) return false;
+  std::copy_n(array.data(), array.size(), tensors[0].data);
+  return true;
+}
+
+}  // namespace bigru::bindings
