@@ -1,1 +1,24 @@
-"""The public classes and functions, with the checks and fallbacks behind them."""
+"""The public classes and functions, and the private names that pickles of release 0.1.0 refer to."""
+
+import functools
+import pkgutil
+import sys
+import types
+from typing import Any
+
+# Old module -> old name -> where it is now.
+_MOVED = {
+    "text": {"Tokenizer": "bigru_rt._text:Tokenizer"},
+    "model_file": {"_named_tuple": "bigru_rt._files.model_file:_named_tuple"},
+}
+
+
+def _find(names: dict[str, str], name: str) -> Any:
+    if name not in names:
+        raise AttributeError(name)
+    return pkgutil.resolve_name(names[name])
+
+
+for _name, _names in _MOVED.items():
+    _module = sys.modules[f"{__name__}.{_name}"] = types.ModuleType(f"{__name__}.{_name}")
+    vars(_module)["__getattr__"] = functools.partial(_find, _names)

@@ -8,11 +8,11 @@ import os
 import pickle
 from typing import Any, Self
 
-from . import model_file
+from .._files import model_file
+from .._text import Tokenizer
 from .core import Core
 from .explain import explain
 from .limits import Limits
-from .text import Tokenizer
 from .warning import warn
 
 

@@ -17,12 +17,12 @@ from .._oom import is_out_of_memory
 from .._plan.graph import Plan
 from .._plan.optimise import optimise
 from .._signature import Signature
+from .._text import Tokenizer, missing_tokenizer
 from . import engines
 from .engines import OUT_OF_MEMORY, Options, Placement
 from .inputs import Inputs, Reader
 from .limits import Limits
 from .shortcut import Shortcut
-from .text import Tokenizer, missing_tokenizer
 from .warning import warn
 
 if TYPE_CHECKING:

@@ -6,8 +6,8 @@ import os
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from .._files import model_file
 from .._signature import Signature
-from . import model_file
 from .core import Core
 from .engines import Options, one_of
 from .forward import Forward

@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 
 from .._backends.interface import Decoded, Finish, Hypothesis
+from .._text import Tokenizer, missing_tokenizer
 from .arrays import like
-from .text import Tokenizer, missing_tokenizer
 
 _REASONS = {Finish.EOS: "eos", Finish.STOP: "stop"}
 

@@ -10,7 +10,9 @@ from typing import Any, Unpack
 import numpy as np
 
 from .._backends.interface import Decoded, Finish, Ragged, Request
-from . import state_file, streaming
+from .._files import state_file
+from .._text import TextStream
+from . import streaming
 from .arrays import count_rows, device_of, id_rows, like, require_rows
 from .bank import Bank
 from .compiled import Compiled
@@ -22,7 +24,6 @@ from .requests import Asked, Decoding, ask, for_rows
 from .results import Generation, from_hypotheses, merged
 from .settings import count, finite, seen_tokens
 from .state import Snapshot, State
-from .text import TextStream
 
 _REPLAY_CHUNK = 64
 _ONE = 1  # compared by identity, which spares plain requests the checks

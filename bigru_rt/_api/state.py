@@ -10,7 +10,7 @@ from typing import Any, NamedTuple, NoReturn, Unpack
 import numpy as np
 
 from .._backends.interface import SEEN, Finish, Ragged
-from . import state_file
+from .._files import state_file
 from .arrays import as_array, as_ids, count_rows, device_of, id_rows, like, require_rows
 from .bank import Bank
 from .limits import check_limit

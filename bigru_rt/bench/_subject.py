@@ -13,8 +13,8 @@ import torch
 
 from .._api.core import Core
 from .._api.entry_points import load
-from .._api.model_file import why_unsavable
 from .._errors import FallbackWarning
+from .._files.model_file import why_unsavable
 from . import _inputs, _ours
 from ._eager import Eager, modules_of
 from ._job import Job, Opener, Request, UsageError, brief

@@ -15,7 +15,7 @@ from pathlib import Path
 from api.scenarios import cap_memory
 
 import bigru_rt
-from bigru_rt._api import container
+from bigru_rt._files import container
 
 SOURCES = [[4, 9, 12, 5, 7], [13], [6, 6, 10]]
 NUMBERS = [0, 1, -1, 2, 3, 7, 64, 1000, 2**24, 2**31 - 1, -(2**31), 2**63]

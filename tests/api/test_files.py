@@ -15,7 +15,7 @@ from api import models
 from api.models import BATCH, CHAT, SOURCES, expected, rows_of
 
 import bigru_rt
-from bigru_rt._api import container
+from bigru_rt._files import container
 
 DATA = Path(__file__).parent / "data"
 

@@ -8,7 +8,7 @@ from api import models
 from api.models import EOS, rows_of
 
 import bigru_rt
-from bigru_rt._api.text import TextStream, Tokenizer
+from bigru_rt._text import TextStream, Tokenizer
 
 tokenizers = pytest.importorskip("tokenizers", minversion="1.0")
 

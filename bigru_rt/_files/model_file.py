@@ -13,15 +13,15 @@ from typing import Any
 
 import numpy as np
 
+from .._api.core import Core
+from .._api.engines import Options
 from .._nests import fields_of, is_record
 from .._plan import serial
 from .._plan.ops import require
 from .._plan.sizes import symbol
 from .._signature import InputSpec, OutputSpec, Signature
+from .._text import Tokenizer
 from . import container
-from .core import Core
-from .engines import Options
-from .text import Tokenizer
 
 _DTYPES = {"bool", "bfloat16", "float16", "float32", "float64", "complex64", "complex128"}
 _DTYPES |= {f"{kind}{bits}" for kind in ("int", "uint") for bits in (8, 16, 32, 64)}

@@ -10,16 +10,16 @@ from typing import Any
 
 import numpy as np
 
+from .._api.arrays import as_array
+from .._api.bank import Bank, Slots
+from .._api.core import Core
+from .._api.inputs import without_inputs
+from .._api.progress import Progress, Tally
 from .._backends.interface import Finish, Ragged
 from .._plan.ops import require
 from .._plan.serial import whole
 from . import container
-from .arrays import as_array
-from .bank import Bank, Slots
-from .core import Core
-from .inputs import without_inputs
 from .model_file import why_unsavable
-from .progress import Progress, Tally
 
 Tensors = dict[str, np.ndarray]
 
