@@ -6,13 +6,13 @@ namespace bigru {
 
 void Workspace::trim() {
   constexpr Index kMostBytes = 64 << 20;
-  Index bytes = static_cast<Index>(lines.capacity() * sizeof(Line));
+  Index bytes = static_cast<Index>(product_rows.capacity() * sizeof(ProductRow));
   for (const Storage<float>& block : scratch) bytes += block.bytes();
   for (const Row& row : rows) bytes += row.state.bytes() + (row.kept ? row.kept->bytes() : 0);
   if (bytes <= kMostBytes) return;
   scratch.clear();
   rows.clear();
-  lines = std::vector<Line>();
+  product_rows = std::vector<ProductRow>();
 }
 
 std::unique_ptr<Workspace> WorkspaceShelf::take() {

@@ -45,7 +45,7 @@ struct Workspace {
   std::vector<Sampler> samplers;         // for each thread
   std::vector<Row> rows;                 // of generate()
   std::vector<Row*> chunk, group;
-  std::vector<Line> lines;
+  std::vector<ProductRow> product_rows;
   std::vector<Sequence> sequences;
   std::vector<Index> symbols;
   ScreenPolicy screening;

@@ -32,9 +32,9 @@ class Executor {
   }
   std::span<const float> result(const Row& row, Role role) const;
 
-  // After a step for Role::Screen: bounds every live row's logits, in the place of screened_line(row).out.
+  // After a step for Role::Screen: bounds every live row's logits, in the place of screened_row(row).out.
   void bound_logits(std::span<Row* const> rows, int planes);
-  Line screened_line(const Row& row) const;
+  ProductRow screened_row(const Row& row) const;
 
   // One sampler for each slice of the pool.
   std::span<Sampler> samplers();

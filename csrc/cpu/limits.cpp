@@ -21,7 +21,7 @@ double best_rate(const Kernels& kernels, ThreadPool& pool, Index lines, Index pa
   const Matrix matrix{Format::Float32, words.data(), nullptr, width, kDepth, kDepth, threads * panels};
   std::vector<float> x(lines * pitch, 1.0f), addend(width);
   Storage<float> out(lines * (width + 16));
-  std::vector<Line> list;
+  std::vector<ProductRow> list;
   for (Index i = 0; i < lines; ++i)
     list.push_back({&x[i * pitch], nullptr, addend.data(), &out[i * (width + 16)]});
 

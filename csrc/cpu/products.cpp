@@ -55,7 +55,7 @@ struct Recurrence {
                void* scratch) const {
     const Matrix& matrix = *weights.main[way];
     const Index width = matrix.width;
-    Line lines[kMaxLines];
+    ProductRow lines[kMaxPatchRows];
     Patch patch{lines, 0, first_panel, last_panel, t % 2 == 1, scratch};
     const auto flush = [&] {
       if (patch.count) kernels.gru(matrix, nullptr, weights.bias + way * 3 * width, patch);
@@ -67,7 +67,7 @@ struct Recurrence {
       lines[patch.count++] = {nullptr, (t ? s.out + before * s.out_stride : s.initial) + way * width,
                               s.table.gates(s.gates + now * s.gates_stride) + way * 3 * width,
                               s.out + now * s.out_stride + way * width};
-      if (patch.count == kMaxLines) flush();
+      if (patch.count == kMaxPatchRows) flush();
     }
     flush();
   }
@@ -81,24 +81,25 @@ void* Executor::quantized(int slice) const { return workspace->quantized[slice].
 template <class Kernel>
 void Executor::multiply(Index panels, Index weights, bool is_float, const Kernel& kernel) {
   constexpr Index kWorthSharing = 1 << 21;
-  const Index total = std::ssize(workspace->lines);
+  const Index total = std::ssize(workspace->product_rows);
   const bool backwards = odd_step_;
   const Index round =
       std::max<Index>(8, 3 * ThreadPool::kRound * pool.threads() / std::max<Index>(weights, 1));
   for (Index start = 0; start < total && panels; start += round) {
-    const Line* lines = workspace->lines.data() + start;
+    const ProductRow* lines = workspace->product_rows.data() + start;
     const Index count = std::min(round, total - start), work = work_of(count, weights);
     const int slices = pool.slices(work, std::max(panels, count));
     // By panels, a core reads only its share of the weights, the same share on every step.
-    const bool by_lines =
-        count >= 2 * kMaxLines * slices || (panels < 4 * slices && count >= 8 * slices) || panels < slices;
+    const bool by_lines = count >= 2 * kMaxPatchRows * slices ||
+                          (panels < 4 * slices && count >= 8 * slices) || panels < slices;
     // With int8, every call of the kernel would round the lines again.
-    if (is_float && slices > 1 && !by_lines && count >= 16 && count <= kMaxLines && work >= kWorthSharing) {
+    if (is_float && slices > 1 && !by_lines && count >= 16 && count <= kMaxPatchRows &&
+        work >= kWorthSharing) {
       multiply_evenly(pool, slices, work, {lines, count, 0, panels, false, nullptr}, kernel);
       continue;
     }
     const Storage<char>* scratch = workspace->quantized.data();
-    const Line only = *lines;
+    const ProductRow only = *lines;
     pool.run(slices, work, [=](int slice) {
       const auto share = [&](Index n, bool divided, int i) {
         return divided ? n * i / slices : i > slice ? n : 0;
@@ -111,8 +112,8 @@ void Executor::multiply(Index panels, Index weights, bool is_float, const Kernel
                   scratch[slice].data()};
       const Index last = share(count, by_lines, slice + 1);
       for (Index first = share(count, by_lines, slice); first < last; first += patch.count) {
-        patch.lines = count == 1 ? &only : lines + first;
-        patch.count = ceil_div(last - first, ceil_div(last - first, kMaxLines));
+        patch.rows = count == 1 ? &only : lines + first;
+        patch.count = ceil_div(last - first, ceil_div(last - first, kMaxPatchRows));
         kernel(patch);
         patch.backwards = !patch.backwards;
       }
@@ -125,7 +126,7 @@ void Executor::run_product(const Instruction& instruction, Index place, Rows row
   const Weights& weights = engine.weights(place);
   const Matrix& main = *weights.main[0];
   const bool linear = instruction.op == Op::Linear;
-  std::vector<Line>& lines = workspace->lines;
+  std::vector<ProductRow>& lines = workspace->product_rows;
   const auto flush = [&] {
     const Index size =
         weight_count(main, kernels) + (weights.input ? weight_count(*weights.input, kernels) : 0);
@@ -147,9 +148,9 @@ void Executor::run_product(const Instruction& instruction, Index place, Rows row
       const auto line = [&](int operand) {
         return row->at(resolved->views[operand]) + resolved->views[operand].line(i);
       };
-      lines.push_back(linear
-                          ? Line{line(1), nullptr, line(2), line(0)}
-                          : Line{weights.input ? line(3) : nullptr, line(2), table.gates(line(1)), line(0)});
+      lines.push_back(
+          linear ? ProductRow{line(1), nullptr, line(2), line(0)}
+                 : ProductRow{weights.input ? line(3) : nullptr, line(2), table.gates(line(1)), line(0)});
       if (lines.size() == kMostLines) flush();
     }
   }
@@ -208,7 +209,7 @@ void Executor::run_sequences(const Instruction& instruction, Index place, Rows r
   }
 }
 
-Line Executor::screened_line(const Row& row) const {
+ProductRow Executor::screened_row(const Row& row) const {
   const Section& section = program.section(phase_of(row));
   const std::vector<View>& views = row.layout->instructions[section.base + section.screened].views;
   return {row.at(views[1]), nullptr, row.at(views[2]), row.at(views[0])};
@@ -217,11 +218,11 @@ Line Executor::screened_line(const Row& row) const {
 void Executor::bound_logits(Rows rows, int planes) {
   for (Phase phase : {Phase::First, Phase::Step}) {
     const Section& section = program.section(phase);
-    workspace->lines.clear();
+    workspace->product_rows.clear();
     for (Row* row : rows)
       if (phase_of(*row) == phase && reach(*row, section.base + section.screened))
-        workspace->lines.push_back(screened_line(*row));
-    if (workspace->lines.empty()) continue;
+        workspace->product_rows.push_back(screened_row(*row));
+    if (workspace->product_rows.empty()) continue;
     const Bounds& bounds = engine.screen(phase)->bounds();
     multiply(bounds.centred.panels, weight_count(bounds.centred, kernels) / 4, false,
              [&table = kernels, &bounds, planes](const Patch& patch) {

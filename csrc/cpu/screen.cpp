@@ -85,32 +85,32 @@ bool Screen::build(const float* weight) {
 }
 
 // Computes the logits of these tokens.
-void Screen::rescore(const Line& line, const Rules& rules, Candidates& tokens, Index count) const {
-  for (Index i = 0; i < count; ++i) __builtin_prefetch(line.addend + tokens.ids[i]);
-  kernels_.rescore(weight_, depth_, line.x, tokens.ids.data(), count, tokens.values.data());
+void Screen::rescore(const ProductRow& row, const Rules& rules, Candidates& tokens, Index count) const {
+  for (Index i = 0; i < count; ++i) __builtin_prefetch(row.addend + tokens.ids[i]);
+  kernels_.rescore(weight_, depth_, row.x, tokens.ids.data(), count, tokens.values.data());
   for (Index i = 0; i < count; ++i)
-    tokens.values[i] = rules.adjusted(tokens.ids[i], tokens.values[i] + line.addend[tokens.ids[i]]);
+    tokens.values[i] = rules.adjusted(tokens.ids[i], tokens.values[i] + row.addend[tokens.ids[i]]);
 }
 
-Draw Screen::draw(Sampler& sampler, const Line& line, const Rules& rules, Index& extra) const {
+Draw Screen::draw(Sampler& sampler, const ProductRow& row, const Rules& rules, Index& extra) const {
   const Index k = rules.settings().greedy() ? 1 : rules.settings().top_k;
   Candidates &likely = sampler.spare[0], &rivals = sampler.spare[1];
-  rules.adjust(line.out);
-  const float high = sampler.rough_floor(line.out, width_, k);
+  rules.adjust(row.out);
+  const float high = sampler.rough_floor(row.out, width_, k);
   if (std::isnan(high)) {  // there is no bound, as when an activation is huge or not finite
     std::iota(rivals.ids.data(), rivals.ids.data() + width_, 0);
-    rescore(line, rules, rivals, extra = width_);
+    rescore(row, rules, rivals, extra = width_);
     return sampler.choose(rivals.values.data(), width_, k, rules.settings());
   }
-  Index found = kernels_.collect(line.out, width_, high, INFINITY, likely.ids.data());
-  rescore(line, rules, likely, found);
+  Index found = kernels_.collect(row.out, width_, high, INFINITY, likely.ids.data());
+  rescore(row, rules, likely, found);
 
   // k logits reach `floor`, so a token whose bound does not is out.
   const float floor = floor_of_best(kernels_, likely.values.data(), found, k);
   if (std::isnan(floor)) return {0, 0, Cause::Nan};
   Index others =
-      floor < high ? kernels_.collect(line.out, width_, floor, just_below(high), rivals.ids.data()) : 0;
-  rescore(line, rules, rivals, others);
+      floor < high ? kernels_.collect(row.out, width_, floor, just_below(high), rivals.ids.data()) : 0;
+  rescore(row, rules, rivals, others);
   extra = std::max<Index>(found + others - k, 0);
   found = likely.drop_below(floor, found);
   others = rivals.drop_below(floor, others);

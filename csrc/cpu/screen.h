@@ -24,16 +24,16 @@ class Screen {
     return settings.greedy() || (settings.top_k > 0 && settings.top_k <= width_ / 32);
   }
 
-  // What Sampler::draw gives on the float32 logits, from `line.out` as Kernels::upper_bounds left it.
+  // What Sampler::draw gives on the float32 logits, from `row.out` as Kernels::upper_bounds left it.
   // Sets `extra` to the number of tokens rescored beyond the top k.
-  Draw draw(Sampler& sampler, const Line& line, const Rules& rules, Index& extra) const;
+  Draw draw(Sampler& sampler, const ProductRow& row, const Rules& rules, Index& extra) const;
 
  private:
   Screen(const Kernels& kernels, Index width, Index depth)
       : kernels_(kernels), width_(width), depth_(depth) {}
   bool build(const float* weight);
   void measure_columns();
-  void rescore(const Line& line, const Rules& rules, Candidates& tokens, Index count) const;
+  void rescore(const ProductRow& row, const Rules& rules, Candidates& tokens, Index count) const;
 
   const Kernels& kernels_;
   Index width_, depth_;

@@ -33,7 +33,7 @@ void test_products(const Kernels& kernels, Format format, Index count, Index wid
                recurrent = noise(3 * width * width, 0.3f), bias = noise(3 * width);
   const Floats x = noise(count * depth), hidden = noise(count * width), gates = noise(count * 3 * width);
   Floats out(count * width);
-  std::vector<Line> lines;
+  std::vector<ProductRow> lines;
   for (Index i = 0; i < count; ++i)
     lines.push_back({&x[i * depth], &hidden[i * width], &gates[i * 3 * width], &out[i * width]});
   Storage<char> scratch(scratch_bytes(std::max(width, depth)));
@@ -124,7 +124,7 @@ void test_screen(const Kernels& kernels) {
   std::vector<std::int32_t> ids(kWidth);
   std::iota(ids.begin(), ids.end(), 0);
   for (const Floats& input : {x, noise(kDepth), noise(kDepth, 1e-25f)}) {
-    Line line{input.data(), nullptr, zeros.data(), dense.data()};
+    ProductRow line{input.data(), nullptr, zeros.data(), dense.data()};
     const Patch patch{&line, 1, 0, layer.matrix().panels, false, scratch.data()};
     kernels.linear(layer.matrix(), Function::Copy, patch);
     kernels.rescore(weight.data(), kDepth, input.data(), ids.data(), kWidth, exact.data());

@@ -182,7 +182,7 @@ void Decoding::draw_step(Executor& executor, std::span<Output> outputs) {
           if (!row.alive()) continue;
           if (planes) {
             const Screen& screen = *executor.engine.screen(executor.phase_of(row));
-            at.draw = screen.draw(samplers_[slice], executor.screened_line(row), at.rules, at.rescored);
+            at.draw = screen.draw(samplers_[slice], executor.screened_row(row), at.rules, at.rescored);
           } else {
             draw_from(executor, samplers_[slice], at,
                       executor.result(row, source_of(at.rules.settings())).data(),

@@ -32,25 +32,25 @@ struct Matrix {
 };
 
 // One input vector of a product, and where its result goes. `out` overlaps nothing that is read.
-struct Line {
+struct ProductRow {
   const float* x;       // [depth]
   const float* hidden;  // [width], GRU only
   const float* addend;  // [width], or a GRU's input gates [3 * width]
   float* out;           // [width]
 };
 
-constexpr Index kMaxLines = 64;
+constexpr Index kMaxPatchRows = 64;
 
 // The part of a product that one call computes.
 struct Patch {
-  const Line* lines;
-  Index count;  // 1 to kMaxLines
+  const ProductRow* rows;
+  Index count;  // 1 to kMaxPatchRows
   Index first_panel, last_panel;
   bool backwards;  // start with the panels that a forward sweep left in the cache
   void* scratch;   // scratch_bytes() of the deepest matrix, for int8
 };
 
-constexpr Index scratch_bytes(Index depth) { return (2 * kMaxLines + 2) * (2 * depth + 128); }
+constexpr Index scratch_bytes(Index depth) { return (2 * kMaxPatchRows + 2) * (2 * depth + 128); }
 
 // What bounds a float32 layer from above; see docs/screening.md.
 struct Bounds {

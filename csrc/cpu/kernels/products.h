@@ -1,8 +1,8 @@
 // The kernels with weights: linear, the fused GRU step, and the two halves of screening.
 #pragma once
 
-#include "cpu/kernels/lines.h"
 #include "cpu/kernels/tiles.h"
+#include "cpu/kernels/vectors.h"
 
 namespace bigru {
 namespace {
@@ -27,15 +27,15 @@ constexpr Index byte_stride(Index depth) {
 }
 
 // Uses the front of the scratch, and moves it on.
-inline Product prepare(const Matrix& m, const Patch& patch, const float* Line::* which, std::int8_t*& scratch,
-                       Factor* factors) {
+inline Product prepare(const Matrix& m, const Patch& patch, const float* ProductRow::* which,
+                       std::int8_t*& scratch, Factor* factors) {
   for (Index i = 0; i < patch.count; ++i) {
-    factors[i].data = patch.lines[i].*which;
+    factors[i].data = patch.rows[i].*which;
     // Other cores wrote part of a lone line. Asked for all at once, its pieces arrive in the time of one.
     for (Index k = 0; patch.count == 1 && k < lesser<Index>(m.depth, 1024); k += 16)
-      __builtin_prefetch(patch.lines[i].*which + k);
+      __builtin_prefetch(patch.rows[i].*which + k);
     if (m.format != Format::Int8) continue;
-    factors[i] = quantize(patch.lines[i].*which, m.depth, scratch, nullptr);
+    factors[i] = quantize(patch.rows[i].*which, m.depth, scratch, nullptr);
     scratch += byte_stride(m.depth);
   }
   return {m, factors, patch.count};
@@ -46,8 +46,8 @@ template <class Value>
 BIGRU_INLINE void finish_panels(const Patch& patch, Index panel, int panels, Index width, Value value) {
   const Index start = panel * kPanel, columns = lesser<Index>(panels * kPanel, width - start);
   for (Index r = 0; r < patch.count; ++r) {
-    const float* addend = patch.lines[r].addend + start;
-    float* out = patch.lines[r].out + start;
+    const float* addend = patch.rows[r].addend + start;
+    float* out = patch.rows[r].out + start;
     const auto finish = [&](Index vector, Index left) __attribute__((always_inline)) {
       const Index i = vector * kLanes;
       store_first(out + i, left, value(r, vector, start + i, load_first(addend + i, left)));
@@ -64,11 +64,11 @@ BIGRU_INLINE void finish_panels(const Patch& patch, Index panel, int panels, Ind
 }
 
 void linear(const Matrix& weight, Function activation, const Patch& patch) {
-  Factor x[kMaxLines];
+  Factor x[kMaxPatchRows];
   std::int8_t* scratch = static_cast<std::int8_t*>(patch.scratch);
-  const Product product = prepare(weight, patch, &Line::x, scratch, x);
+  const Product product = prepare(weight, patch, &ProductRow::x, scratch, x);
   sweep(patch, tile_panels(patch.count), [&](Index panel, int panels) {
-    Vec sums[3 * kMaxLines];
+    Vec sums[3 * kMaxPatchRows];
     product(panel, panels, sums);
     finish_panels(
         patch, panel, panels, weight.width,
@@ -83,7 +83,7 @@ void linear(const Matrix& weight, Function activation, const Patch& patch) {
 inline bool hidden_is_zero(const Patch& patch, Index width) {
   for (Index i = 0; i < patch.count; ++i)
     for (Index j = 0; j < width; ++j)
-      if (patch.lines[i].hidden[j] != 0) return false;
+      if (patch.rows[i].hidden[j] != 0) return false;
   return true;
 }
 
@@ -93,13 +93,13 @@ BIGRU_INLINE void each_cell(const Patch& patch, Index width, Index panel, int pa
   const Index whole = lesser<Index>(panels, width / kLanes - panel), rest = (panel + whole) * kLanes;
   // One flat loop: in a nest, GCC loads the activations' constants again for each turn of the outer one.
   for (Index left = whole * patch.count, r = 0, i = 0; left > 0; --left) {
-    body(patch.lines[r], (panel + i) * kLanes, Index{kLanes}, 3 * (r * panels + i));
+    body(patch.rows[r], (panel + i) * kLanes, Index{kLanes}, 3 * (r * panels + i));
     const bool line_ends = ++i == whole;
     r += line_ends;
     i = line_ends ? 0 : i;
   }
   for (Index r = 0; whole < panels && r < patch.count; ++r)
-    body(patch.lines[r], rest, width - rest, 3 * (r * panels + whole));
+    body(patch.rows[r], rest, width - rest, 3 * (r * panels + whole));
 }
 
 // The new state, from the sums of the recurrent product, which are overwritten, and those of the input's.
@@ -108,7 +108,7 @@ __attribute__((noinline)) void finish_gates(const Patch patch, Index width, Inde
                                             const float* bias, Vec* own, const Vec* fed) {
   // Two short passes overlap better than one long chain of dependent divisions.
   each_cell(patch, width, panel, panels,
-            [&](const Line& line, Index unit, Index units, Index cell) __attribute__((always_inline)) {
+            [&](const ProductRow& line, Index unit, Index units, Index cell) __attribute__((always_inline)) {
               Vec given[3], mine[3];
               BIGRU_UNROLL for (int gate = 0; gate < 3; ++gate) {
                 given[gate] = load_first(line.addend + gate * width + unit, units);
@@ -119,7 +119,7 @@ __attribute__((noinline)) void finish_gates(const Patch patch, Index width, Inde
               own[cell + 2] = mul_add(sigmoid(given[0] + mine[0]), mine[2], given[2]);
             });
   each_cell(patch, width, panel, panels,
-            [&](const Line& line, Index unit, Index units, Index cell) __attribute__((always_inline)) {
+            [&](const ProductRow& line, Index unit, Index units, Index cell) __attribute__((always_inline)) {
               const Vec fresh = tanh(own[cell + 2]), old = load_first(line.hidden + unit, units);
               store_first(line.out + unit, units, mul_add(own[cell + 1], old - fresh, fresh));
             });
@@ -130,24 +130,24 @@ BIGRU_INLINE void fetch_gates(const Patch& patch, Index width, Index panel, int 
   const Index first = (panel * kLanes + 15) / 16 * 16;  // once for each cache line
   for (Index unit = first; unit < (panel + panels) * kLanes; unit += 16) {
     for (Index r = 0; r < patch.count; ++r) {
-      for (int gate = 0; gate < 3; ++gate) __builtin_prefetch(patch.lines[r].addend + gate * width + unit);
-      __builtin_prefetch(patch.lines[r].out + unit, 1);
+      for (int gate = 0; gate < 3; ++gate) __builtin_prefetch(patch.rows[r].addend + gate * width + unit);
+      __builtin_prefetch(patch.rows[r].out + unit, 1);
     }
   }
 }
 
 void gru(const Matrix& recurrent, const Matrix* input, const float* bias, const Patch& patch) {
   const Index width = recurrent.width;
-  Factor hidden[kMaxLines], x[kMaxLines];
+  Factor hidden[kMaxPatchRows], x[kMaxPatchRows];
   std::int8_t* scratch = static_cast<std::int8_t*>(patch.scratch);
-  const Product own_product = prepare(recurrent, patch, &Line::hidden, scratch, hidden);
-  const Product fed_product = input ? prepare(*input, patch, &Line::x, scratch, x) : own_product;
+  const Product own_product = prepare(recurrent, patch, &ProductRow::hidden, scratch, hidden);
+  const Product fed_product = input ? prepare(*input, patch, &ProductRow::x, scratch, x) : own_product;
   const bool at_rest = recurrent.finite && hidden_is_zero(patch, width);
 
   // A lone line goes through many tiles before its gates, so that those have enough to overlap.
   const int tile = tile_panels(patch.count), run = patch.count == 1 ? 8 * tile : tile;
   sweep(patch, run, [&](Index first, int count) {
-    Vec own[3 * kMaxLines], fed[3 * kMaxLines];
+    Vec own[3 * kMaxPatchRows], fed[3 * kMaxPatchRows];
     sweep(first, first + count, tile, patch.backwards, [&](Index panel, int panels) {
       const Index cell = 3 * (panel - first);
       fetch_gates(patch, width, panel, panels);
@@ -167,12 +167,12 @@ inline float norm_above(const float* x, Index n) { return __builtin_sqrtf(dot(x,
 
 void upper_bounds(const Bounds& bounds, int planes, const Patch& patch) {
   const Matrix& m = bounds.centred;
-  Factor x[2 * kMaxLines];
-  float size[kMaxLines], lost[kMaxLines], shift[kMaxLines];
+  Factor x[2 * kMaxPatchRows];
+  float size[kMaxPatchRows], lost[kMaxPatchRows], shift[kMaxPatchRows];
   float* residual = static_cast<float*>(patch.scratch);
   std::int8_t* bytes = static_cast<std::int8_t*>(patch.scratch) + (m.depth / 16 + 1) * 64;
   for (Index i = 0; i < patch.count; ++i) {
-    map(Function::Mul, patch.lines[i].x, bounds.balance, nullptr, m.depth, residual);
+    map(Function::Mul, patch.rows[i].x, bounds.balance, nullptr, m.depth, residual);
     size[i] = norm_above(residual, m.depth);
     shift[i] = size[i] < 1e15f ? dot(bounds.mean, residual, m.depth) : kNan;
     for (int plane = 0; plane < planes; ++plane, bytes += byte_stride(m.depth))
@@ -182,7 +182,7 @@ void upper_bounds(const Bounds& bounds, int planes, const Patch& patch) {
   const Product product(m, x, patch.count * planes);
   const float *norm = bounds.norm, *error = bounds.error;
   sweep(patch, tile_panels(patch.count * planes), [&](Index panel, int panels) {
-    Vec sums[6 * kMaxLines];
+    Vec sums[6 * kMaxPatchRows];
     product(panel, panels, sums);
     finish_panels(patch, panel, panels, m.width,
                   [&](Index r, Index vector, Index column, Vec addend) __attribute__((always_inline)) {
