@@ -13,7 +13,7 @@ from .._signature import OutputSpec
 from .forward import Forward
 from .requests import for_rows
 from .results import Generation
-from .runtime import Runtime, _prepared, decode
+from .runtime import Runtime, _contexts, _prepared, decode
 
 _SEARCH = {"num_beams": 1, "n_best": 1, "length_penalty": 1.0}
 
@@ -30,7 +30,8 @@ def generate_part(
     rows = np.arange(len(given)).repeat(samples)
     request = for_rows(asked.request, rows)
     request.settings["stream"] = np.add.outer(numbers * samples, np.arange(samples)).ravel()
-    return Generation(decode(core, given.select(rows), request), given.device, core.tokenizer)
+    generation = Generation(decode(core, given.select(rows), request), given.device, core.tokenizer)
+    return generation._after(_contexts(core, prompt, asked.request.prefix))
 
 
 def check_settings(runtime: Runtime, settings: dict[str, Any]) -> None:

@@ -17,11 +17,11 @@ from .._oom import is_out_of_memory
 from .._plan.graph import Plan
 from .._plan.optimise import optimise
 from .._signature import Signature
-from .._text import Tokenizer, missing_tokenizer
+from .._text import Context, Tokenizer, missing_tokenizer, texts_in
 from . import engines
 from .engines import OUT_OF_MEMORY, Options, Placement
 from .inputs import Inputs, Reader
-from .limits import Limits
+from .limits import Limits, check_limit
 from .shortcut import Shortcut
 from .warning import warn
 
@@ -62,7 +62,7 @@ class Core:
         self.bos = None if signature.bos_id is None else Ragged.of([[signature.bos_id]])
         self.fallbacks: dict[str, None] = {}  # all that has been said, in order
         self.placement: Placement | None = None
-        self.identity: str | None = None  # of the weights; worked out when a state is first saved
+        self.identity: dict[int, str] = {}  # of the weights, by format version; made for the first state file
         self._moving = threading.Lock()
         self._about_device: list[str] = []  # the fallbacks that a move ends
         steps_may_fail = self.plan is None or any(node.op in ("guard", "host") for node in self.plan.varying)
@@ -143,17 +143,16 @@ class Core:
             raise ValueError(inputs.misfit)
         return inputs
 
-    def encoded(self, value: Any, name: str, source: bool = False) -> Any:
-        """Token ids for a text or a list of texts; anything else as it is."""
-        texts = [value] if isinstance(value, str) else value
-        if (
-            not isinstance(texts, (list, tuple))
-            or not texts
-            or not all(isinstance(text, str) for text in texts)
-        ):
+    def encoded(self, value: Any, name: str, source: bool = False, after: Sequence[Context] = ()) -> Any:
+        """Token ids for a text or a list of texts; anything else as it is. `after` has one context a row."""
+        texts = texts_in(value)
+        if texts is None:
             return value
-        tokenizer = self.text(f"text as {name}", source)
-        return [np.array(tokenizer.encode(text, special=source), np.int64) for text in texts]
+        tokenizer, most = self.text(f"text as {name}", source), self.limits.max_length
+        check_limit(self.limits, "max_rows", len(texts), f"the number of rows of {name}")
+        if source:
+            return [np.array(tokenizer.encode_input(text, most, name), np.int64) for text in texts]
+        return [np.array(ids, np.int64) for ids in tokenizer.encode_rows(after, texts, most, name)]
 
     def is_native(self, inputs: Inputs) -> bool:
         return self.placement is not None and inputs.misfit is None

@@ -7,6 +7,7 @@ from collections.abc import Mapping
 from typing import NamedTuple
 
 from .._backends.interface import Finish
+from .._text import Context
 from .requests import LONGEST_STOP
 
 _MOST_RECENT = 128
@@ -36,12 +37,14 @@ class Progress(NamedTuple):
     fed_at: int = 0  # the position when it was last fed, from which `min_new_tokens` counts
     tail: tuple[int, ...] = ()  # the last tokens drawn since then
     ended: int = Finish.RUNNING
+    context: Context = Context()
 
-    def given(self, tokens: list[int], bos_id: int | None) -> Progress:
+    def given(self, tokens: list[int], bos_id: int | None, text: str = "") -> Progress:
         if not tokens:
-            return self
+            return self._replace(context=self.context.plus([], text))
         counted = tokens[1:] if not self.pending and tokens[0] == bos_id else tokens
-        return Progress((tokens[-1],), self.prompt.plus(counted), self.output, self.position, self.position)
+        prompt, context = self.prompt.plus(counted), self.context.plus(counted, text)
+        return Progress((tokens[-1],), prompt, self.output, self.position, self.position, context=context)
 
     def drew(self, tokens: list[int], finish: int) -> Progress:
         if not tokens:
@@ -49,7 +52,11 @@ class Progress(NamedTuple):
         tail = (*self.tail, *tokens[-LONGEST_STOP:])[-LONGEST_STOP:]
         ended = finish if finish in (Finish.EOS, Finish.STOP) else Finish.RUNNING
         position = self.position + len(tokens)
-        return Progress(tail[-1:], self.prompt, self.output.plus(tokens), position, self.fed_at, tail, ended)
+        output, context = (
+            self.output.plus(tokens),
+            self.context.plus(tokens[: -1 if finish == Finish.EOS else None]),
+        )
+        return Progress(tail[-1:], self.prompt, output, position, self.fed_at, tail, ended, context)
 
     def seen(self, vocabulary: int) -> list[tuple[int, int, int]]:
         prompt, output = self.prompt.counts(), self.output.counts()

@@ -42,9 +42,7 @@ def _stops(core: Core, stop: Any) -> Ragged | None:
         raise TypeError(f"stop must be a list of token sequences, not {type(stop).__name__}")
     sequences = []
     for each in stop:
-        ids = as_array(
-            core.text("stop").encode(each, special=False) if isinstance(each, str) else each, "stop"
-        )
+        ids = as_array(core.encoded(each, "stop")[0] if isinstance(each, str) else each, "stop")
         if ids.ndim != 1 or not 0 < len(ids) <= LONGEST_STOP:
             raise ValueError(f"stop must be a list of sequences, each of 1 to {LONGEST_STOP} token ids")
         sequences.append(as_ids(ids, "stop", core.signature.vocabulary))

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from .._backends.interface import Decoded, Finish, Hypothesis
-from .._text import Tokenizer, missing_tokenizer
+from .._text import Context, Tokenizer, missing_tokenizer
 from .arrays import like
 
 _REASONS = {Finish.EOS: "eos", Finish.STOP: "stop"}
@@ -21,11 +21,18 @@ class Generation:
     _tokens: Any = None
     _reasons: list[str] | None = None
     _text: list[str] | None = None
+    _contexts: Sequence[Context] = ()
+    _goes_on = False
 
     def __init__(
         self, decoded: Decoded, device: Any, tokenizer: Tokenizer | None, scores: np.ndarray | None = None
     ) -> None:
         self._decoded, self._device, self._tokenizer, self._scores = decoded, device, tokenizer, scores
+
+    def _after(self, contexts: Sequence[Context], goes_on: bool = False) -> Generation:
+        """Sets what the text follows, for all rows or for each source. `goes_on`: more may be generated."""
+        self._contexts, self._goes_on = contexts, goes_on
+        return self
 
     @property
     def tokens(self) -> Any:
@@ -70,7 +77,15 @@ class Generation:
         if self._text is None:
             decoded = self._decoded
             ends = decoded.lengths - (decoded.finish == Finish.EOS.value)
-            self._text = [self._tokenizer.decode(row[:n].tolist()) for row, n in zip(decoded.tokens, ends)]
+            contexts = self._contexts or [Context()]
+            self._text = [
+                self._tokenizer.decode(
+                    decoded.tokens[k, : ends[k]].tolist(),
+                    contexts[k * len(contexts) // len(ends)],
+                    final=not self._goes_on or reason != "length",
+                )
+                for k, reason in enumerate(self.finish_reasons)
+            ]
         return self._text
 
     def __repr__(self) -> str:

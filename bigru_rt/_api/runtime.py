@@ -11,7 +11,7 @@ import numpy as np
 
 from .._backends.interface import Decoded, Finish, Ragged, Request
 from .._files import state_file
-from .._text import TextStream
+from .._text import Context, TextStream, contexts_after
 from . import streaming
 from .arrays import count_rows, device_of, id_rows, like, require_rows
 from .bank import Bank
@@ -47,6 +47,14 @@ def _with_prompt(core: Core, values: Sequence[Any], prompt: Any) -> tuple[Inputs
     if not lengths.all():
         raise ValueError(f"row {lengths.argmin()} of prompt is empty, and the model has no bos_id")
     return inputs, ids, ids
+
+
+def _contexts(core: Core, prompt: Any, prefix: Ragged | None) -> list[Context]:
+    """What the text after each row of the prompt goes on from."""
+    if prompt is None or prefix is None or core.tokenizer is None:
+        return []
+    rows = [prefix.row(k)[core.bos is not None :] for k in range(count_rows(prefix))]
+    return contexts_after([Context()] * len(rows), rows, prompt)
 
 
 def _prepared(
@@ -121,8 +129,11 @@ class Runtime(Compiled):
         given, asked = _prepared(core, inputs, prompt, dict(settings), "generate")
         if is_common:
             core.shortcut.learn(core, given, settings, asked)
+        contexts = _contexts(core, prompt, asked.request.prefix)
         if is_plain:
-            return Generation(decode(core, given, asked.request), given.device, core.tokenizer)
+            return Generation(decode(core, given, asked.request), given.device, core.tokenizer)._after(
+                contexts
+            )
         samples, beams, best = (
             count("num_samples", num_samples),
             count("num_beams", num_beams),
@@ -134,7 +145,8 @@ class Runtime(Compiled):
             raise ValueError(f"n_best is {best}, but num_beams is only {beams}")
         penalty = finite("length_penalty", length_penalty)
         if beams == 1:
-            return Generation(_samples(core, given, asked.request, samples), given.device, core.tokenizer)
+            decoded = _samples(core, given, asked.request, samples)
+            return Generation(decoded, given.device, core.tokenizer)._after(contexts)
         if samples > 1 or asked.table.samples or asked.request.attention:
             raise ValueError("num_beams cannot be combined with sampling, num_samples or attention")
         ranked = [
@@ -143,22 +155,22 @@ class Runtime(Compiled):
             for found in Bank.start(core, chunk).beam_search(for_rows(asked.request, rows), beams, penalty)
         ]
         decoded, scores = from_hypotheses(ranked, best, asked.request)
-        return Generation(decoded, given.device, core.tokenizer, scores)
+        return Generation(decoded, given.device, core.tokenizer, scores)._after(contexts)
 
     def _steps(
         self, values: Sequence[Any], prompt: Any, settings: Any, function: str
-    ) -> tuple[Inputs, Iterator[Decoded]]:
+    ) -> tuple[Inputs, Iterator[Decoded], Ragged | None]:
         core = self._core
         inputs, asked = _prepared(core, values, prompt, settings, function)
         if asked.request.logprobs or asked.request.attention:
             raise ValueError(
                 f"{function}() yields neither logprobs nor attention; use prefill() and generate()"
             )
-        return inputs, streaming.steps(Bank.start(core, inputs.copy()), asked)
+        return inputs, streaming.steps(Bank.start(core, inputs.copy()), asked), asked.request.prefix
 
     def stream(self, *inputs: Any, prompt: Any = None, **settings: Unpack[Decoding]) -> Iterator[Any]:
         """The tokens of `generate`, as int64 [rows] for each step, with `pad_id` for rows that have ended."""
-        given, steps = self._steps(inputs, prompt, settings, "stream")
+        given, steps, _ = self._steps(inputs, prompt, settings, "stream")
         return (like(decoded.tokens[:, 0], given.device) for decoded in steps)
 
     def stream_text(
@@ -166,8 +178,9 @@ class Runtime(Compiled):
     ) -> Iterator[list[str]]:
         """The text of `generate`, as each row's new characters for each step."""
         tokenizer = self._core.text("stream_text()")
-        given, steps = self._steps(inputs, prompt, settings, "stream_text")
-        texts = [TextStream(tokenizer) for _ in range(len(given))]
+        given, steps, prefix = self._steps(inputs, prompt, settings, "stream_text")
+        contexts = _contexts(self._core, prompt, prefix) or [Context()]
+        texts = [TextStream(tokenizer, contexts[k % len(contexts)]) for k in range(len(given))]
 
         def pieces() -> Iterator[list[str]]:
             for decoded in steps:
@@ -202,9 +215,10 @@ class Runtime(Compiled):
     def score(self, *inputs: Any, targets: Any, prompt: Any = None) -> Any:
         """Each target's log-probability after those before it: float32 [rows, longest], 0 past the end."""
         core = self._core
-        wanted = id_rows(core.encoded(targets, "targets"), "targets", core.signature.vocabulary, core.limits)
-        longest = int(np.diff(wanted.offsets).max(initial=0))
         given, prefix, _ = _with_prompt(core, inputs, prompt)
+        ids = core.encoded(targets, "targets", after=_contexts(core, prompt, prefix))
+        wanted = id_rows(ids, "targets", core.signature.vocabulary, core.limits)
+        longest = int(np.diff(wanted.offsets).max(initial=0))
         if not inputs and len(given) == 1:
             given = without_inputs(count_rows(wanted), given.device)
         require_rows(wanted, len(given), "targets")

@@ -11,6 +11,7 @@ import numpy as np
 
 from .._backends.interface import SEEN, Finish, Ragged
 from .._files import state_file
+from .._text import texts_in
 from .arrays import as_array, as_ids, count_rows, device_of, id_rows, like, require_rows
 from .bank import Bank
 from .limits import check_limit
@@ -72,15 +73,20 @@ class State:
     def feed(self, tokens: Any) -> None:
         """Feeds each row its tokens, as that many calls of `step` would. Rows may differ in length."""
         core = self._now.bank.core
-        ragged = id_rows(core.encoded(tokens, "tokens"), "tokens", limits=core.limits)
+        texts = texts_in(tokens) or [""]
         with self._lock():
+            ids = core.encoded(tokens, "tokens", after=[row.context for row in self._now.rows])
+            ragged = id_rows(ids, "tokens", limits=core.limits)
             now = self._now.sized(count_rows(ragged))
             require_rows(ragged, len(now.rows), "tokens")
             new = [ragged.row(k).tolist() for k in range(len(now.rows))]
             queues = [[*row.pending, *more] for row, more in zip(now.rows, new)]
             before = now.bank.feed(Ragged.of([queue[:-1] for queue in queues]))
             after = before.feed(Ragged.of([queue[-1:] for queue in queues]))  # so that a bad id raises now
-            progress = [row.given(more, core.signature.bos_id) for row, more in zip(now.rows, new)]
+            progress = [
+                row.given(new[k], core.signature.bos_id, texts[k % len(texts)])
+                for k, row in enumerate(now.rows)
+            ]
             self._now = Snapshot(before, progress, now.device or device_of([tokens]), after)
 
     def generate(self, **settings: Unpack[Decoding]) -> Generation:
@@ -106,7 +112,7 @@ class State:
             progress = [row.drew(tokens[:length].tolist(), finish) for row, tokens, length, finish in drawn]
             decoded = decoded._replace(finish=np.where(ended != Finish.RUNNING.value, ended, decoded.finish))
             self._now = Snapshot(bank, progress, now.device)
-        return Generation(decoded, now.device, core.tokenizer)
+        return Generation(decoded, now.device, core.tokenizer)._after([row.context for row in rows], True)
 
     def fork(self, rows: Sequence[int] | None = None) -> State:
         """An independent copy, of all rows or of the listed ones, which may repeat."""

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import argparse
-import functools
 import json
 from typing import Any, NamedTuple
 
@@ -20,13 +19,6 @@ class Field(NamedTuple):
     is_float: bool = False
     is_scalar: bool = False
     is_optional: bool = False
-
-
-@functools.cache
-def _unknown_id(tokenizer_json: str) -> int | None:
-    model = json.loads(tokenizer_json).get("model", {})
-    vocabulary = model.get("vocab")
-    return vocabulary.get(model.get("unk_token")) if isinstance(vocabulary, dict) else model.get("unk_id")
 
 
 class Model:
@@ -56,18 +48,14 @@ class Model:
 
     def unknown_id(self, field: Field) -> int | None:
         """The token that stands for text outside the vocabulary, if there is one."""
-        return _unknown_id(self._core.text(field.name, source=field.is_input).json)
+        return self._core.text(field.name, source=field.is_input).unknown_id
 
     def value(self, field: Field, given: Any) -> Any:
         """Text becomes token ids here, so that one batch may mix the two."""
         if isinstance(given, str):
             if not field.takes_text:
                 raise ValueError(f"{field.name} is text, but the model has no tokenizer for it")
-            try:
-                return self._core.encoded(given, field.name, source=field.is_input)[0].tolist()
-            except ValueError as error:
-                cause = error.__cause__ or error
-                raise ValueError(f"the tokenizer cannot encode {given[:60]!r}: {cause}") from None
+            return self._core.encoded(given, field.name, source=field.is_input)[0].tolist()
         items = [given] if field.is_scalar else given
         kinds = (int, float, bool, list) if field.is_input else (int,)
         if not isinstance(items, list) or not all(type(item) in kinds for item in items):

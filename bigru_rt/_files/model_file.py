@@ -100,7 +100,9 @@ def contents(core: Core) -> tuple[dict[str, Any], dict[str, np.ndarray]]:
     return description, tensors
 
 
-def to_bytes(core: Core, tokenizer: Tokenizer | None, source_tokenizer: Tokenizer | None) -> bytes:
+def _checked_contents(
+    core: Core, tokenizer: Tokenizer | None, source_tokenizer: Tokenizer | None
+) -> tuple[dict[str, Any], dict[str, np.ndarray]]:
     if reason := why_unsavable(core):
         raise ValueError(f"the model cannot be saved, because a file holds no code: {reason}")
     description, tensors = contents(core)
@@ -110,7 +112,11 @@ def to_bytes(core: Core, tokenizer: Tokenizer | None, source_tokenizer: Tokenize
     for name, each in (("tokenizer", tokenizer), ("source_tokenizer", source_tokenizer)):
         if each is not None:
             tensors[name] = np.frombuffer(each.json.encode(), np.uint8)
-    return container.pack("model", description, tensors)
+    return description, tensors
+
+
+def to_bytes(core: Core, tokenizer: Tokenizer | None, source_tokenizer: Tokenizer | None) -> bytes:
+    return container.pack("model", *_checked_contents(core, tokenizer, source_tokenizer))
 
 
 def _signature(description: Any, plan: Any) -> Signature:
@@ -132,7 +138,11 @@ def _signature(description: Any, plan: Any) -> Signature:
 
 
 def from_bytes(data: bytes, name: str, options: Options, keep_precision: bool = False) -> Core:
-    description, tensors = container.unpack("model", data, name)
+    return _from_contents(container.unpack("model", data, name), name, options, keep_precision)
+
+
+def _from_contents(stored: container.Contents, name: str, options: Options, keep_precision: bool) -> Core:
+    description, tensors, _ = stored
     with container.malformed(name):
         plan = serial.from_json(description["plan"], tensors)
         signature, notes = _signature(description, plan), [*map(str, description["notes"])]
@@ -151,8 +161,8 @@ def from_bytes(data: bytes, name: str, options: Options, keep_precision: bool = 
 def save(
     path: str | os.PathLike[str], core: Core, tokenizer: Tokenizer | None, source: Tokenizer | None
 ) -> None:
-    container.write_atomically(path, to_bytes(core, tokenizer, source))
+    container.save(path, "model", *_checked_contents(core, tokenizer, source))
 
 
 def load(path: str | os.PathLike[str], options: Options, keep_precision: bool) -> Core:
-    return from_bytes(container.read("model", path), os.fspath(path), options, keep_precision)
+    return _from_contents(container.load(path, "model"), os.fspath(path), options, keep_precision)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import hashlib
 import os
 import sys
 from collections.abc import Sequence
@@ -18,24 +17,25 @@ from .._api.progress import Progress, Tally
 from .._backends.interface import Finish, Ragged
 from .._plan.ops import require
 from .._plan.serial import whole
-from . import container
+from .._text import Context
+from . import container, fingerprint
 from .model_file import why_unsavable
 
 Tensors = dict[str, np.ndarray]
 
 
-def _model_identity(core: Core) -> str:
+def _model_identity(core: Core, version: int = container.VERSION) -> str:
     """The same for a compiled model and its file, on any device and at any precision."""
-    if core.identity is None:
+    if version not in core.identity:
         if core.plain is not None and not why_unsavable(core):
-            arrays = [node["value"] for node in core.plain.nodes if node.op == "const"]
+            core.identity[version] = fingerprint.of_plan(core.plain, version)
         else:
             assert core.replay is not None
             weights = (weight for weight in core.replay.subject.world.weights if not weight.is_complex())
-            arrays = [as_array(weight, "a weight") for weight in weights]
-        digests = {hashlib.sha256(container.raw(array)).digest() for array in arrays}
-        core.identity = hashlib.sha256(b"".join(sorted(digests))).hexdigest()
-    return core.identity
+            core.identity[version] = fingerprint.of_weights(
+                [as_array(w, "a weight") for w in weights], version
+            )
+    return core.identity[version]
 
 
 def _joined(name: str, rows: Sequence[np.ndarray], dtype: str) -> Tensors:
@@ -59,7 +59,9 @@ def _row_from_json(row: dict[str, Any]) -> Progress:
     prompt, output = (Tally({whole(token): whole(n) for token, n in row[k]}) for k in ("prompt", "output"))
     pending, tail = (tuple(map(whole, row[key])) for key in ("pending", "tail"))
     position, fed_at = whole(row["position"]), whole(row["fed_at"])
-    return Progress(pending, prompt, output, position, fed_at, tail, Finish(row["ended"]))
+    tokens, ends_in_space = row.get("context", (tail or pending, False))  # version 1 has none
+    context = Context(tuple(map(whole, tokens)), bool(ends_in_space))
+    return Progress(pending, prompt, output, position, fed_at, tail, Finish(row["ended"]), context)
 
 
 def save(path: str | os.PathLike[str], bank: Bank, progress: list[Progress], gives_torch: bool) -> None:
@@ -84,14 +86,14 @@ def save(path: str | os.PathLike[str], bank: Bank, progress: list[Progress], giv
         "with_slots": with_slots,
         "torch": gives_torch,
     }
-    container.write_atomically(path, container.pack("state", description, tensors))
+    container.save(path, "state", description, tensors)
 
 
 def load(path: str | os.PathLike[str], core: Core) -> tuple[Bank, list[Progress], Any]:
     """The bank, each row's progress, and the device for results."""
     name = os.fspath(path)
-    description, tensors = container.unpack("state", container.read("state", path), name)
-    if not isinstance(description, dict) or description.get("model") != _model_identity(core):
+    description, tensors, version = container.load(path, "state")
+    if not isinstance(description, dict) or description.get("model") != _model_identity(core, version):
         raise ValueError(f"{name} is the state of another model, or of other weights")
     with container.malformed(name, "cannot be restored"):
         progress = [*map(_row_from_json, description["rows"])]

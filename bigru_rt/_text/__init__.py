@@ -1,5 +1,16 @@
 """Text in and out, with a Hugging Face `tokenizers` tokenizer."""
 
-from .tokenizer import TextStream, Tokenizer, missing_tokenizer
+from .context import Context, contexts_after, texts_in
+from .spellings import Spellings
+from .stream import TextStream
+from .tokenizer import Tokenizer, missing_tokenizer
 
-__all__ = ["TextStream", "Tokenizer", "missing_tokenizer"]
+__all__ = [
+    "Context",
+    "Spellings",
+    "TextStream",
+    "Tokenizer",
+    "contexts_after",
+    "missing_tokenizer",
+    "texts_in",
+]

@@ -1,12 +1,23 @@
-"""Text in and out, with a Hugging Face `tokenizers` tokenizer."""
+"""A model's tokenizer."""
 
 from __future__ import annotations
 
-import json
-from typing import Any
+import functools
+import itertools
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
 
-_INCOMPLETE = "\ufffd"
-_MOST_HELD = 32  # tokens; a character has at most four
+from . import continuation
+from .context import Context
+from .library import Library
+from .spellings import REPLACEMENT, Speller, Spellings
+from .stream import TextStream
+
+T = TypeVar("T")
+_PART = 2**14  # characters that are cheap to tokenise: it takes hundreds of bytes for each
+_MOST_CHARACTERS = 2**24
+_MOST_CHARACTERS_A_TOKEN = 16
+_TOKENS_A_CUT = 16  # how many more tokens a text may have for being cut in two
 
 
 def missing_tokenizer(what: str) -> ValueError:
@@ -18,8 +29,7 @@ class Tokenizer:
 
     def __init__(self, text: str) -> None:
         self.json = text
-        self._loaded: Any = None
-        self._skipped: dict[int, bool] = {}
+        self._made: dict[Any, Any] = {}
 
     @staticmethod
     def of(tokenizer: Any) -> Tokenizer | None:
@@ -33,73 +43,108 @@ class Tokenizer:
     def __reduce__(self) -> tuple[Any, ...]:
         return Tokenizer, (self.json,)
 
+    def _once(self, key: Any, make: Callable[[], T]) -> T:
+        # Not `cached_property`: on Python 3.11 it holds a lock, which a forked child could inherit for ever.
+        if key not in self._made:
+            self._made[key] = make()
+        return self._made[key]
+
     @property
-    def _inner(self) -> Any:
-        if self._loaded is None:
-            self._loaded = self._load()
-        return self._loaded
+    def _library(self) -> Library:
+        return self._once("library", lambda: Library(self.json))
 
-    def _load(self) -> Any:
-        try:
-            import tokenizers
-        except ImportError as error:
-            raise ImportError("text needs the tokenizers package: pip install tokenizers") from error
-        try:
-            inner: Any = tokenizers.Tokenizer.from_str(self.json)
-            return inner.compile() if hasattr(inner, "compile") else inner
-        except Exception as error:
+    @property
+    def speller(self) -> Speller:
+        return self._once("speller", lambda: Speller(self._library))
+
+    @property
+    def unknown_id(self) -> int | None:
+        return self._library.unknown_id
+
+    def _refuse_oversized(self, text: str, max_length: int, name: str, is_cut: bool = False) -> None:
+        """Counts a long text's tokens part by part, in little memory."""
+        if len(text) <= _PART:
+            return
+        parts = (text[begin : begin + _PART] for begin in range(0, len(text), _PART))
+        counts = itertools.accumulate(self._count(part) - _TOKENS_A_CUT for part in parts)
+        is_huge = len(text) > max(_MOST_CHARACTERS, _MOST_CHARACTERS_A_TOKEN * max_length)
+        if is_huge or (not is_cut and any(count > max_length for count in counts)):
             raise ValueError(
-                f"tokenizers {tokenizers.__version__} cannot read the model's tokenizer: {error}"
-            ) from error
-
-    def encode(self, text: str, special: bool) -> list[int]:
-        """With `special`, what the tokenizer gives a model; without, the text's own tokens and no padding."""
-        inner = self._inner
-        try:
-            encoding = inner.encode(text, add_special_tokens=special)
-        except Exception as error:
-            raise ValueError(f"the tokenizer cannot encode {json.dumps(text[:80])}: {error}") from error
-        return [
-            int(token) for token, is_text in zip(encoding.ids, encoding.attention_mask) if is_text or special
-        ]
-
-    def decode(self, ids: list[int]) -> str:
-        return str(self._inner.decode(ids, skip_special_tokens=True))
-
-    def skips(self, token: int) -> bool:
-        if token not in self._skipped:
-            self._skipped[token] = self.decode([token]) != self._inner.decode(
-                [token], skip_special_tokens=False
+                f"{name} has {len(text)} characters, too many for the limit of {max_length} tokens; "
+                "see `limits.max_length`"
             )
-        return self._skipped[token]
 
+    def _count(self, text: str) -> int:
+        try:
+            return len(self._library.encode(text))
+        except ValueError:  # a word that was cut may be unknown; a real fault shows in the whole
+            return len(text.split())
 
-class TextStream:
-    """Decodes a few tokens back each time, since a token's text depends on the one before."""
+    def encode_input(self, text: str, max_length: int, name: str) -> list[int]:
+        """What the tokenizer gives a model: with its special tokens, truncation and padding."""
+        self._refuse_oversized(text, max_length, name, is_cut=self._library.truncates)
+        return self._library.encode(text, as_input=True)
 
-    def __init__(self, tokenizer: Tokenizer) -> None:
-        self._decode, self._skips = tokenizer.decode, tokenizer.skips
-        self._ids: list[int] = []
-        self._shown = 0  # how many of them have been given out
+    def encode_after(self, context: Context | None, text: str, max_length: int, name: str) -> list[int]:
+        """All of the text and nothing more, as it is cut where it follows the context."""
+        self._refuse_oversized(text, max_length, name)
+        return continuation.encode_after(self._library, context or Context(), text, self._by_spelling)
 
-    def _unshown(self, end: int) -> str:
-        return self._decode(self._ids[:end])[len(self._decode(self._ids[: self._shown])) :]
+    def encode_rows(
+        self, contexts: Sequence[Context], texts: Sequence[str], max_length: int, name: str
+    ) -> list[list[int]]:
+        """One text, or one context, stands for all rows. Without contexts each text begins anew."""
+        contexts = contexts or [Context()]
+        rows = max(len(contexts), len(texts))
+        if not {len(contexts), len(texts)} <= {1, rows}:
+            raise ValueError(f"{name} has {len(texts)} rows, but the batch has {len(contexts)}")
+        encode = functools.cache(lambda context, text: self.encode_after(context, text, max_length, name))
+        return [encode(contexts[k % len(contexts)], texts[k % len(texts)]) for k in range(rows)]
 
-    def flush(self) -> str:
-        return self._unshown(len(self._ids))
+    def _by_spelling(self) -> dict[bytes, int]:
+        def make() -> dict[bytes, int]:
+            size = self._library.size()
+            spellings = self.spellings(size)
+            # Byte tokens first, so that an ordinary token with the same spelling replaces them.
+            ranked = sorted(range(size), key=lambda t: not (self._library.piece(t) or "").startswith("<0x"))
+            return {spellings.of(token): token for token in ranked}
 
-    def add(self, token: int) -> str:
-        if self._skips(token):
+        return self._once("by spelling", make)
+
+    def spoken(self, context: Context | None) -> list[int]:
+        """The context's tokens that have any text."""
+        return [token for token in context.tokens if not self.speller.is_silent(token)] if context else []
+
+    def has_begun(self, context: Context | None) -> bool:
+        return bool(self.spoken(context))
+
+    def decode(self, tokens: list[int], context: Context | None = None, final: bool = True) -> str:
+        """What the tokens add to the context's text. Unless `final`, an unfinished character is left out."""
+        if not tokens:
             return ""
-        self._ids.append(token)
-        new, end = self.flush(), len(self._ids)
-        if not new or new.endswith(_INCOMPLETE):
-            if end - self._shown < _MOST_HELD or not self._parts_cleanly(end - 1):
-                return ""
-            new, end = self._unshown(end - 1), end - 1  # bytes that will never be a character
-        del self._ids[: self._shown]
-        self._shown = end - self._shown
-        return new
+        before = self.spoken(context)
+        whole = self._library.decode(before + tokens)
+        lead = self._library.decode(before) if before else ""
+        if REPLACEMENT not in whole and whole.startswith(lead):
+            return whole[len(lead) :]
+        stream = TextStream(self, context)
+        return "".join(map(stream.add, tokens)) + (stream.flush() if final else "")
 
-    def _parts_cleanly(self, cut: int) -> bool:
-        return self._decode(self._ids[:cut]) + self._decode(self._ids[cut:]) == self._decode(self._ids)
+    def spellings(self, vocabulary: int) -> Spellings:
+        return self._once(("spellings", vocabulary), lambda: self.speller.table(vocabulary))
+
+    def stops(self, strings: Sequence[str]) -> tuple[list[bytes], list[list[int]]]:
+        """Stop strings as bytes to find in the text; those that name a special token, as its tokens."""
+        if not all(strings):
+            raise ValueError("a stop string must not be empty")
+        special = self._library.special.values()
+        named = [string for string in strings if any(name in string for name in special)]
+        try:
+            encoded = [string.encode() for string in strings]
+        except UnicodeEncodeError as error:
+            raise ValueError(f"a stop string is not valid Unicode: {error}") from None
+        return encoded, [self._without_dummy_prefix(string) for string in named]
+
+    def _without_dummy_prefix(self, text: str) -> list[int]:
+        word = Context(tuple(self.speller.ordinary))
+        return continuation.encode_after(self._library, word, text, self._by_spelling)

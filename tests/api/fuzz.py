@@ -73,7 +73,7 @@ def exercise(model):
 def attempt(path, scratch, generator):
     kind = "state" if path.with_suffix(".state").exists() and generator.random() < 0.2 else "model"
     source = path.with_suffix(".state") if kind == "state" else path
-    description, tensors = container.unpack(kind, source.read_bytes(), source.name)
+    description, tensors, _ = container.unpack(kind, source.read_bytes(), source.name)
     for _ in range(generator.choice([1, 1, 1, 2, 3])):
         mutate(description, generator)
     if kind == "state" and generator.random() < 0.5:

@@ -107,12 +107,12 @@ def test_altered_newer_and_foreign_files_say_so(saved, monkeypatch):
     runtime.prefill(BATCH).save(state := saved.with_name("state"))
     torch.save({"weight": BATCH}, checkpoint := saved.with_name("checkpoint"))
     with monkeypatch.context() as patch:
-        patch.setattr(container, "VERSION", 2)
+        patch.setattr(container, "VERSION", 3)
         runtime.save(newer := saved.with_name("newer"))
     for contents, message in [
         (data[:-1] + bytes([data[-1] ^ 1]), "checksum does not match"),
         (data + b"\0", "damaged"),
-        (newer.read_bytes(), "format version 2, newer than 1; upgrade"),
+        (newer.read_bytes(), "format version 3, newer than 2; upgrade"),
         (state.read_bytes(), "not a bigru_rt model file: its format is 'bigru_rt.state'"),
         (checkpoint.read_bytes(), "not a bigru_rt model file"),
         (safetensors.numpy.save({"weight": np.ones(3)}), "not a bigru_rt model file"),
