@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import argparse
+import errno
+import io
 import os
 import sys
 import warnings
@@ -33,6 +35,13 @@ def _parse(argv: Sequence[str]) -> argparse.Namespace:
     return parser.parse_args(argv or ["--help"])
 
 
+class _ClosedOutput(io.TextIOBase):
+    def write(self, text: str) -> int:
+        if text:
+            raise OSError(errno.EBADF, "standard output is closed")
+        return 0
+
+
 def _drop_unwritable_output() -> None:
     """Otherwise Python tries again as it exits, and prints the error."""
     try:
@@ -42,6 +51,8 @@ def _drop_unwritable_output() -> None:
 
 
 def main(argv: Sequence[str] | None = None) -> int:
+    # Python has None for a stream that was closed when it started.
+    sys.stdout, sys.stderr = sys.stdout or _ClosedOutput(), sys.stderr or io.StringIO()
     try:
         with warnings.catch_warnings():
             warnings.showwarning = lambda message, *_, **__: say(

@@ -1,21 +1,15 @@
-"""Numbered lines of text from bytes, whatever their encoding and line ends, as soon as they arrive."""
+"""Numbered lines of text from bytes, whatever their line ends, as soon as they arrive."""
 
 from __future__ import annotations
 
 import codecs
 import io
+import json
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 _READ_BYTES = 2**18
-# UTF-32's little-endian mark begins with UTF-16's, so it comes first.
-_MARKS = {
-    codecs.BOM_UTF32_LE: "utf-32-le",
-    codecs.BOM_UTF32_BE: "utf-32-be",
-    codecs.BOM_UTF16_LE: "utf-16-le",
-    codecs.BOM_UTF16_BE: "utf-16-be",
-    codecs.BOM_UTF8: "utf-8",
-}
+_MARKED = ("utf-8-sig", "utf-16", "utf-32")
 _END_OF_FILE = "\x1a"  # DOS tools write one
 
 # Undecodable bytes become a lone surrogate, as in `sys.argv`, so that the lines before them still count.
@@ -25,44 +19,27 @@ codecs.register_error("bigru_rt.mark", lambda error: ("\udcff", error.end))
 class Line(NamedTuple):
     place: str  # for messages: "words.txt, line 3"
     text: str
-
-
-class Block(NamedTuple):
-    """What one read gave. The next read may have to wait, so these lines are answered first."""
-
-    lines: list[Line]
-    size: int  # in bytes
+    position: float  # how much of the source has been read with it
+    may_wait: bool  # whether the next line may be slow to come, so that this one must be answered first
 
 
 def _encoding_of(head: bytes, named: str | None) -> str:
-    for mark, encoding in _MARKS.items():
-        if head.startswith(mark):
-            return encoding
-    if named:
-        return named
-    # Without a mark, UTF-16 shows in the zero byte of each space, digit, line end and Latin letter.
-    even, odd = head[::2].count(0), head[1::2].count(0)
-    wide_ends = max(head.count(b"\n\0"), head.count(b"\0\n"))
-    is_wide = 2 * wide_ends > head.count(b"\n") or 4 * max(even, odd) >= len(head) > 0
-    return "utf-8" if not is_wide else "utf-16-le" if odd > even else "utf-16-be"
+    """Only Unicode is recognised: a wrong guess at a code page would change the text silently."""
+    found = json.detect_encoding(head)  # by a byte-order mark, or the zero bytes of an ASCII character
+    if found == "utf-8":  # in other scripts, the first such character is the line's end
+        found = json.detect_encoding(head[head.find(b"\n") // 2 * 2 :][:2])
+    return found if found in _MARKED else named or found
 
 
-def _head(stream: Any) -> bytes:
-    """Enough to tell the encoding, without waiting for more than one line."""
-    head = b""
-    while len(head) < 4 and b"\n" not in head and (more := stream.read1(_READ_BYTES)):
-        head += more
-    return head
-
-
-def read_blocks(stream: Any, name: str, encoding: str | None = None) -> Iterator[Block]:
-    """Blank lines are counted, and left out."""
-    data = _head(stream)
+def read_lines(stream: Any, name: str, encoding: str | None = None) -> Iterator[Line]:
+    data = b""
+    while len(data) < 4 and b"\n" not in data and (more := stream.read1(_READ_BYTES)):
+        data += more
     decoder = io.IncrementalNewlineDecoder(
         codecs.getincrementaldecoder(_encoding_of(data, encoding))("bigru_rt.mark"), translate=True
     )
     unfinished: list[str] = []
-    count = 0
+    count = position = 0
     while True:
         *texts, rest = (decoder.decode(data, final=not data) + "\n" * (not data)).split("\n")
         if texts:
@@ -70,9 +47,11 @@ def read_blocks(stream: Any, name: str, encoding: str | None = None) -> Iterator
             unfinished.clear()
         unfinished.append(rest)
         # Files that were joined with `cat` have a mark in the middle.
-        cleaned = enumerate((text.lstrip("\ufeff").rstrip(_END_OF_FILE) for text in texts), count + 1)
-        yield Block([Line(f"{name}, line {k}", text) for k, text in cleaned if text.strip()], len(data))
-        count += len(texts)
+        texts = [text.lstrip("\ufeff").rstrip(_END_OF_FILE) for text in texts]
+        for k, text in enumerate(texts, 1):
+            read = position + len(data) * k / len(texts)
+            yield Line(f"{name}, line {count + k}", text, read, may_wait=k == len(texts))
+        count, position = count + len(texts), position + len(data)
         if not data:
             return
         data = stream.read1(_READ_BYTES)

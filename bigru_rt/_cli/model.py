@@ -4,10 +4,12 @@ from __future__ import annotations
 
 import argparse
 import json
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from .. import models
 from .._api.entry_points import load
+from .._text import Context
 
 
 class Field(NamedTuple):
@@ -17,7 +19,7 @@ class Field(NamedTuple):
     takes_text: bool
     is_input: bool = False
     is_float: bool = False
-    is_scalar: bool = False
+    rank: int = 1  # of one row
     is_optional: bool = False
 
 
@@ -37,7 +39,7 @@ class Model:
                 takes_text=reads_text and not spec.is_float and len(spec.shape) == 1,
                 is_input=True,
                 is_float=spec.is_float,
-                is_scalar=not spec.shape,
+                rank=len(spec.shape),
             )
             for spec in self.signature.inputs
         ]
@@ -50,16 +52,32 @@ class Model:
         """The token that stands for text outside the vocabulary, if there is one."""
         return self._core.text(field.name, source=field.is_input).unknown_id
 
-    def value(self, field: Field, given: Any) -> Any:
-        """Text becomes token ids here, so that one batch may mix the two."""
+    def values(self, fields: Sequence[Field], given: dict[str, Any]) -> list[Any]:
+        """One for each field. Text becomes token ids here, so that one batch may mix the two."""
+        values, context = {}, Context()
+        for field in reversed(fields):  # the prompt is last, and a target goes on from it
+            part = given.get(field.name, [])
+            values[field] = self._value(field, part, context)
+            if not field.is_input:
+                context = context.plus(values[field], part if isinstance(part, str) else "")
+        return [values[field] for field in fields]
+
+    def _value(self, field: Field, given: Any, context: Context) -> Any:
         if isinstance(given, str):
             if not field.takes_text:
                 raise ValueError(f"{field.name} is text, but the model has no tokenizer for it")
-            return self._core.encoded(given, field.name, source=field.is_input)[0].tolist()
-        items = [given] if field.is_scalar else given
+            tokenizer, most = self._core.text(field.name, field.is_input), self.compiled.limits.max_length
+            if field.is_input:
+                return tokenizer.encode_input(given, most, field.name)
+            return tokenizer.encode_after(context, given, most, field.name)
+        items = given if field.rank else [given]
         kinds = (int, float, bool, list) if field.is_input else (int,)
         if not isinstance(items, list) or not all(type(item) in kinds for item in items):
             listed = "a list of numbers" if field.is_float else "text or a list of token ids"
-            wanted = "a number" if field.is_scalar else listed
+            wanted = listed if field.rank else "a number"
             raise ValueError(f"{field.name} must be {wanted}, not {json.dumps(given)[:60]}")
+        if not field.is_input and not all(0 <= token < 2**31 for token in given):
+            raise ValueError(
+                f"{field.name} holds {min(given) if min(given) < 0 else max(given)}, which is not a token id"
+            )
         return given

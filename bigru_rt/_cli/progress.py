@@ -21,9 +21,9 @@ class Progress:
         self._done = 0.0
         self._bar: Any = None
 
-    def advance(self, size: float, rows: int) -> None:
-        """`size` more of the input has been answered, which makes `rows` in all."""
-        self._done = min(self._done + size, self._total) if self._total else rows
+    def advance(self, position: float, rows: int) -> None:
+        """The input has been answered up to `position`, which makes `rows` in all."""
+        self._done = min(position, self._total) if self._total else rows
         label = f"{rows:,} rows"
         if self._bar is None and self._is_wanted and time.monotonic() >= self._due:
             from tqdm import tqdm

@@ -10,7 +10,7 @@ import sys
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from .lines import Block, Line, read_blocks
+from .lines import Line, read_lines
 from .messages import say
 
 _STDIN = "-"
@@ -18,9 +18,10 @@ _STDIN = "-"
 
 class Source(NamedTuple):
     name: str
-    blocks: Iterator[Block]
+    lines: Iterator[Line]
     size: int | None  # in bytes, if it is known
     is_interactive: bool = False
+    is_arguments: bool = False
 
 
 def _status(path: str) -> os.stat_result | None:
@@ -37,9 +38,9 @@ def _status(path: str) -> os.stat_result | None:
         return None
 
 
-def _file_blocks(path: str, encoding: str | None) -> Iterator[Block]:
+def _file_lines(path: str, encoding: str | None) -> Iterator[Line]:
     with open(path, "rb") as stream:
-        yield from read_blocks(stream, path, encoding)
+        yield from read_lines(stream, path, encoding)
 
 
 def _file(path: str, args: argparse.Namespace) -> Source:
@@ -48,9 +49,9 @@ def _file(path: str, args: argparse.Namespace) -> Source:
     if status and size and _is_output(status, args):
         raise ValueError(f"the output would overwrite the input, {args.output}")
     if path != _STDIN:
-        return Source(path, _file_blocks(path, args.encoding), size)
+        return Source(path, _file_lines(path, args.encoding), size)
     name = "standard input"
-    return Source(name, read_blocks(sys.stdin.buffer, name, args.encoding), size, sys.stdin.isatty())
+    return Source(name, read_lines(sys.stdin.buffer, name, args.encoding), size, sys.stdin.isatty())
 
 
 def _is_output(status: os.stat_result, args: argparse.Namespace) -> bool:
@@ -65,8 +66,8 @@ def _arguments(texts: list[str]) -> Source:
             if text.endswith(".bigru"):
                 raise ValueError(f"{text} is a model; name it with --model")
             say("warning", f"{text} is taken as text; to read that file, use --input {text}")
-    lines = [Line(f"argument {number}", text) for number, text in enumerate(texts, 1)]
-    return Source("arguments", iter([Block(lines, len(lines))]), len(lines))
+    lines = [Line(f"argument {number}", text, number, False) for number, text in enumerate(texts, 1)]
+    return Source("arguments", iter(lines), len(lines), is_arguments=True)
 
 
 def find_sources(args: argparse.Namespace) -> list[Source]:

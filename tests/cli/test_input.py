@@ -6,6 +6,7 @@ from pathlib import Path
 
 import pytest
 
+from bigru_rt._cli.lines import read_lines
 from bigru_rt.models import pronouncer
 
 WORDS = ["cat", "café", "don\N{RIGHT SINGLE QUOTATION MARK}t", "world"]
@@ -13,6 +14,9 @@ SAMPLED = ("--temperature", 2, "--seed", 5)
 TEXTS = {
     "text": "\n".join(WORDS) + "\n",
     "jsonl": "".join(json.dumps({"input": word}, ensure_ascii=False) + "\n" for word in WORDS),
+    "csv": "id,text\n" + "".join(f'{k},"{word}"\n' for k, word in enumerate(WORDS)),
+    "tsv": "text\tid\n" + "".join(f"{word}\t{k}\n" for k, word in enumerate(WORDS)),
+    "json": json.dumps(WORDS, ensure_ascii=False, indent=2) + "\n",
 }
 SPELLINGS = {
     "clean": str.encode,
@@ -58,6 +62,13 @@ def test_every_spelling_gives_the_clean_files_results(cli, expected, form, spell
     assert cli("generate", *SAMPLED, stdin=Trickle(data)).lines == expected
 
 
+@pytest.mark.parametrize("encoding", ["utf-16-le", "utf-16-be", "utf-16", "utf-32", "utf-8"])
+@pytest.mark.parametrize("text", ["שלום לך\nעולם\n", "你好\n世界上\n", "🦜 a\nb", "a\n"])
+def test_unicode_is_recognised_in_any_script(text, encoding):
+    lines = read_lines(io.BytesIO(text.encode(encoding)), "rows")
+    assert [line.text for line in lines if line.text] == text.splitlines()
+
+
 def test_another_encoding_is_asked_for_and_not_guessed(cli, expected):
     data = TEXTS["text"].encode("cp1252")
     assert "line 2: it cannot be decoded" in cli("generate", stdin=data).err
@@ -68,7 +79,7 @@ def test_json_lines_may_mix_text_ids_and_keys(cli):
     rows = [{"letters": "cat"}, "cat", [6, 4, 23], {"tokens": [6, 4, 23]}, {"prompt": "cat"}]
     rows.append({"source": "cat", "prompt": "K"})
     done = cli("generate", stdin="\n".join(map(json.dumps, rows)).encode())
-    assert done.lines == ["K AE1 T"] * 5 + ["AE1 T"]
+    assert done.lines == ["K AE1 T"] * 5 + [" AE1 T"]
     assert cli("generate", "--field", "word", stdin=b'{"text": "dog", "word": "cat"}').lines == ["K AE1 T"]
     assert cli("generate", "--format", "ids", "6 4 23").lines == ["K AE1 T"]
 
@@ -78,7 +89,7 @@ def test_json_lines_may_mix_text_ids_and_keys(cli):
     [
         (b'{"input": "cat"', "not JSON"),
         (b'{"word": "cat"}', "--field"),
-        (b'{"input": null}', "no 'letters'"),
+        (b'{"input": null}', "'input' is null"),
         (b'""', "letters is empty"),
         (b"[3, 99]", "99"),
         (b"[3, 4.5]", "dtype"),

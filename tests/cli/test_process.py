@@ -69,6 +69,17 @@ def test_a_full_disk_is_one_line():
         assert process.stderr.read() == b"bigru-rt: error: No space left on device\n"
 
 
+def test_a_closed_stream_is_an_error_only_where_results_would_go_to_it(tmp_path):
+    def run(redirection):
+        command = f'"$0" -m bigru_rt generate cat {redirection}'
+        done = subprocess.run(["sh", "-c", command, sys.executable], cwd=tmp_path, capture_output=True)
+        return done.returncode, done.stdout, done.stderr
+
+    assert run("-o out.txt >&-") == (0, b"", b"") and (tmp_path / "out.txt").read_text() == "K AE1 T\n"
+    assert run(">&-") == (1, b"", b"bigru-rt: error: standard output is closed\n")
+    assert run("2>&-") == (0, b"K AE1 T\n", b"")
+
+
 def test_a_killed_run_leaves_its_finished_embeddings(saved, tmp_path):
     path, deadline = tmp_path / "out.npy", time.monotonic() + PATIENCE
     with started("embed", "-m", saved.embedder, "-o", path) as process:
