@@ -89,16 +89,16 @@ def apply(fn: str, *operands: Node | float) -> Node:
 def along(x: Node, axis: int, operation: Callable[[Node], Node]) -> Node:
     """Runs an operation on the last axis along any axis. A reduced axis stays, with size 1."""
     moved = move(x, axis, -1)
-    lines = squeeze(moved, keep_last=1)
-    result = operation(lines)
-    last = result.shape[-1] if result.rank == lines.rank else 1
+    vectors = squeeze(moved, keep_last=1)
+    result = operation(vectors)
+    last = result.shape[-1] if result.rank == vectors.rank else 1
     return move(reshape(result, (*moved.shape[:-1], last)), -1, axis)
 
 
 def reduce(x: Node, axis: int, fn: str) -> Node:
     if x.shape[axis] == 1:
         return full(x.shape, 0) if fn.startswith("arg") else x
-    return along(x, axis, lambda lines: ops.reduce(lines, fn))
+    return along(x, axis, lambda vectors: ops.reduce(vectors, fn))
 
 
 def concat(parts: Sequence[Node], axis: int) -> Node:

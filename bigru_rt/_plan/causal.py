@@ -16,17 +16,6 @@ from .sizes import Shape, Size, symbol
 
 _LENGTH = symbol(0)
 _RUNNING = {"sum": "add", "max": "max", "min": "min"}
-_BY_POSITION = (
-    "elementwise",
-    "linear",
-    "reduce",
-    "softmax",
-    "layer_norm",
-    "cumsum",
-    "concat",
-    "gather",
-    "reshape",
-)
 
 
 class NotCausal(Exception):
@@ -106,8 +95,8 @@ class _Carrier:
             return self._view(node, inputs[0])
         if time is None and node.op != "size" and all(x.is_static for x in node.inputs):
             return ops.rebuild(node, inputs)
-        if node.op == "gru_sequence" and node.inputs[2].shape[0] == 1 and time == node.rank - 2:
-            return self._gru(*inputs)
+        if node.definition.step and time == node.rank - 2:
+            return self._recurrence(node, inputs)
         if node.op == "reduce" and time is None and node["fn"] in _RUNNING:
             fn, first = _RUNNING[node["fn"]], {"sum": 0, "max": -math.inf, "min": math.inf}[node["fn"]]
             own = inputs[0] if self._one else ops.rebuild(node, inputs)
@@ -115,14 +104,13 @@ class _Carrier:
         return self._by_position(node, inputs, time)
 
     def _by_position(self, node: Node, inputs: list[Node], time: int | None) -> Node:
-        is_local = node.op in _BY_POSITION and time is not None
-        if node.op in ("softmax", "layer_norm", "cumsum"):
-            is_local &= time != node.rank - 1
+        core_axes, table = node.definition.core_axes, node.definition.table
         if node.op == "reshape":
-            is_local &= time == _time(node.inputs[0]) == 0
-        if not is_local or time is None or (node.op == "gather" and not node.inputs[0].is_static):
-            what = "a GRU that also runs backwards" if node.op == "gru_sequence" else f"the operation {node}"
-            raise NotCausal(f"{what} mixes positions")
+            is_local = time == _time(node.inputs[0]) == 0
+        else:
+            is_local = time is not None and core_axes is not None and time < node.rank - core_axes
+        if not is_local or time is None or (table is not None and not node.inputs[table].is_static):
+            raise NotCausal(f"the operation {node} mixes positions")
         if not self._one:
             return ops.rebuild(node, inputs)
         attrs = (
@@ -152,18 +140,23 @@ class _Carrier:
         kept = [k for k in range(node.rank) if k != time]
         return ops.view(x, tuple(node.shape[k] for k in kept), tuple(start), [axes[k] for k in kept])
 
-    def _gru(self, gates: Node, first: Node, weight: Node, bias: Node) -> Node:
-        if self._one:
-            own = build.select(weight, 0, 0), build.select(bias, 0, 0)
-            return self._recur(first, lambda hidden: ops.gru_step(gates, hidden, *own))[1]
-        outputs: list[Node] = []
+    def _recurrence(self, node: Node, inputs: list[Node]) -> Node:
+        sequence, first, *weights = inputs
+        step = node.definition.step
+        assert step is not None
+        if step(build.select(node.inputs[0], -2, 0), *node.inputs[1:], **node.attrs) is None:
+            raise NotCausal("a recurrent layer that also runs backwards mixes positions")
+        results: list[Node] = []
 
-        def last(hidden: Node) -> Node:
-            outputs.append(ops.gru_sequence(gates, hidden, weight, bias))
-            return build.select(outputs[0], -2, _LENGTH - 1)
+        def advance(state: Node) -> Node:
+            operands = [sequence, state, *weights]
+            result = step(*operands, **node.attrs) if self._one else ops.rebuild(node, operands)
+            assert result is not None
+            results.append(result)
+            return result if self._one else build.select(result, -2, _LENGTH - 1)
 
-        self._recur(first, last)
-        return outputs[0]
+        self._recur(first, advance)
+        return results[0]
 
 
 def in_chunks(plan: Plan) -> Plan:

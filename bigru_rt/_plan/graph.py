@@ -1,4 +1,4 @@
-"""Nodes, and the plan that they form. `ops.py` says what each operation computes."""
+"""Nodes, and the plan that they form. `ops` says what each operation computes."""
 
 from __future__ import annotations
 
@@ -7,6 +7,7 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
 
+from .definitions import DEFINITIONS, UNDEFINED_OPERATION, Definition, Kind
 from .sizes import Shape
 
 
@@ -24,6 +25,19 @@ class Node:
 
     def __repr__(self) -> str:
         return f"{self.attrs.get('fn', self.op)}{list(self.shape)}"
+
+    @property
+    def definition(self) -> Definition:
+        return DEFINITIONS.get(self.op, UNDEFINED_OPERATION)
+
+    @property
+    def kind(self) -> Kind:
+        return self.definition.kind
+
+    @property
+    def weights(self) -> list[Node]:
+        """The operands that backends need as constants."""
+        return [self.inputs[k] for k in self.definition.weights if k < len(self.inputs)]
 
     @property
     def rank(self) -> int:
@@ -113,7 +127,7 @@ class Plan:
         """The nodes that change from step to step."""
         found: set[Node] = set()
         for node in self.nodes:
-            if node.op in ("token", "slot") or any(x in found for x in node.inputs):
+            if node.kind is Kind.STEP_INPUT or any(x in found for x in node.inputs):
                 found.add(node)
         return found
 
@@ -137,7 +151,7 @@ class Plan:
         """The plan with each root replaced. A guard that became something else always holds."""
         return replace(
             self,
-            effects=tuple(e for e in dict.fromkeys(map(new, self.effects)) if e.op in ("guard", "bind")),
+            effects=tuple(e for e in dict.fromkeys(map(new, self.effects)) if e.kind is Kind.EFFECT),
             outputs=tuple(map(new, self.outputs)),
             step=self.step and self.step.mapped(new),
             first=self.first and self.first.mapped(new),

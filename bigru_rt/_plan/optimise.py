@@ -13,15 +13,15 @@ from .graph import Node, Plan
 from .rewriting import Facts, broadcast_axes, rewrite, scalar_of, value_of
 from .sizes import Dim
 
-_LARGEST_TABLE = 2**22  # elements; a step reads one line, so this bounds only memory and load time
+_LARGEST_TABLE = 2**22  # elements; a step reads one row, so this bounds only memory and load time
 
 
-def _line(x: Node, facts: Facts) -> Node | None:
+def _repeated_vector(x: Node, facts: Facts) -> Node | None:
     """The one constant vector that x repeats along its leading axes."""
     if not x.rank or not set(range(x.rank - 1)) <= broadcast_axes(x):
         return None
-    line = build.arrange(x, [x.rank - 1])
-    return line if facts.is_constant(line) else None
+    vector = build.arrange(x, [x.rank - 1])
+    return vector if facts.is_constant(vector) else None
 
 
 def _is_plain_linear(node: Node) -> bool:
@@ -34,15 +34,19 @@ def fold_affine(node: Node, facts: Facts) -> Node | None:
         return None
     fn = node["fn"]
     for product, other in [node.inputs, node.inputs[::-1]][: 2 if fn in ("add", "mul") else 1]:
-        line = _line(other, facts) if _is_plain_linear(product) and facts.is_private(product) else None
-        if line is None or _line(product.inputs[2], facts) is None:
+        vector = (
+            _repeated_vector(other, facts)
+            if _is_plain_linear(product) and facts.is_private(product)
+            else None
+        )
+        if vector is None or _repeated_vector(product.inputs[2], facts) is None:
             continue
         x, weight, addend = product.inputs
         if fn in ("mul", "div"):
-            size = np.abs(value_of(line))
+            size = np.abs(value_of(vector))
             if not ((size > 1e-12) & (size < 1e12)).all():
                 continue
-            weight = build.expand(build.apply(fn, weight, build.unsqueeze(line, 1)), weight.shape)
+            weight = build.expand(build.apply(fn, weight, build.unsqueeze(vector, 1)), weight.shape)
         return ops.linear(x, weight, ops.elementwise(addend, other, fn=fn))
     return None
 
@@ -52,7 +56,7 @@ def _one_hot_index(x: Node, facts: Facts) -> Node | None:
         return build.squeeze(x.inputs[1])
     if x.op != "elementwise" or x["fn"] != "eq" or x.rank - 1 not in broadcast_axes(x.inputs[0]):
         return None
-    index, classes = build.arrange(x.inputs[0], range(x.rank - 1)), _line(x.inputs[1], facts)
+    index, classes = build.arrange(x.inputs[0], range(x.rank - 1)), _repeated_vector(x.inputs[1], facts)
     # Only an index that was checked against the same classes is sure to hit one of them.
     if classes is None or index.op != "gather" or not facts.is_constant(index.inputs[0]):
         return None
@@ -79,13 +83,13 @@ def fold_into_table(node: Node, facts: Facts) -> Node | None:
         ):
             return None
         table, index = looked_up[0].inputs
-        operands = [table if x is looked_up[0] else _line(x, facts) for x in node.inputs]
+        operands = [table if x is looked_up[0] else _repeated_vector(x, facts) for x in node.inputs]
         known = [build.expand(x, table.shape) for x in operands if x is not None]
         return ops.gather(ops.rebuild(node, known), index) if len(known) == len(operands) else None
     if not _is_plain_linear(node) or not _is_lookup(node.inputs[0], node.shape[-1], facts):
         return None
     x, weight, addend = node.inputs
-    bias, hot = _line(addend, facts), _one_hot_index(x, facts)
+    bias, hot = _repeated_vector(addend, facts), _one_hot_index(x, facts)
     table = weight["value"].T
     if hot is None:
         table = x.inputs[0]["value"].astype(np.float64) @ table
@@ -132,14 +136,14 @@ def split_linear(node: Node, facts: Facts) -> Node | None:
         part = members[0][0]
         return facts.varies(part), not _is_lookup(part, node.shape[-1], facts), -len(broadcast_axes(part))
 
-    *cheap, dearest = sorted(groups.values(), key=cost)
+    *cheap, costliest = sorted(groups.values(), key=cost)
     zero, addend = build.full(node.shape, 0), node.inputs[2]
-    is_bias = _line(addend, facts) is not None
+    is_bias = _repeated_vector(addend, facts) is not None
     terms = [product(group, addend if is_bias and k == 0 else zero) for k, group in enumerate(cheap)]
     total = functools.reduce(functools.partial(ops.elementwise, fn="add"), terms + [addend] * (not is_bias))
-    if broadcast_axes(dearest[0][0]):
-        return ops.elementwise(total, product(dearest, zero), fn="add")
-    return product(dearest, total)
+    if broadcast_axes(costliest[0][0]):
+        return ops.elementwise(total, product(costliest, zero), fn="add")
+    return product(costliest, total)
 
 
 def fuse_activation(node: Node, facts: Facts) -> Node | None:

@@ -9,6 +9,7 @@ from typing import TypeVar
 import numpy as np
 
 from . import ops
+from .definitions import Kind
 from .evaluate import evaluate_nodes
 from .graph import Node, Plan, ordered
 from .interning import Interner
@@ -16,7 +17,7 @@ from .interning import Interner
 T = TypeVar("T")
 Rule = Callable[[Node, "Facts"], "Node | None"]
 _MOST_PASSES = 32
-_NEVER_CONSTANT = ("given", "token", "slot", "size", "bind", "guard", "host")
+_FOLDABLE = (Kind.CONSTANT, Kind.VIEW, Kind.COMPUTE)
 
 
 def fold_up(node: Node, memo: dict[Node, T], combine: Callable[[Node, list[T]], T]) -> T:
@@ -47,11 +48,11 @@ class Facts:
 
     def is_constant(self, node: Node) -> bool:
         return fold_up(
-            node, self._constant, lambda n, below: n.op not in _NEVER_CONSTANT and is_fixed(n) and all(below)
+            node, self._constant, lambda n, below: n.kind in _FOLDABLE and is_fixed(n) and all(below)
         )
 
     def varies(self, node: Node) -> bool:
-        return fold_up(node, self._varying, lambda n, below: n.op in ("token", "slot") or any(below))
+        return fold_up(node, self._varying, lambda n, below: n.kind is Kind.STEP_INPUT or any(below))
 
     def is_private(self, node: Node) -> bool:
         """Whether one reader has the node to itself."""

@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
 from . import ops, sizes
+from .definitions import DEFINITIONS, Kind
 from .graph import Node, Plan, Step, ordered
 from .interning import signature
 from .ops import require
@@ -29,6 +31,12 @@ def _dim_to_json(dim: Dim) -> Any:
     return [
         [n, *([a.kind, _dim_to_json(a.left), _dim_to_json(a.right)] for a in atoms)] for atoms, n in dim.terms
     ]
+
+
+_WRITERS: dict[str, Callable[[Any], Any]] = {
+    "Dim": _dim_to_json,
+    "Shape": lambda dims: [*map(_dim_to_json, dims)],
+}
 
 
 def _is_small(dim: Dim) -> bool:
@@ -62,14 +70,11 @@ def to_json(plan: Plan) -> tuple[dict[str, Any], dict[str, np.ndarray]]:
     names: dict[Any, str] = {}
     tensors, nodes = {}, []
     for node in plan.nodes:
-        attrs = dict(node.attrs)
+        types = node.definition.argument_types
+        attrs = {name: _WRITERS.get(types[name], lambda same: same)(x) for name, x in node.attrs.items()}
         if node.op == "const":
             attrs["value"] = names.setdefault(signature(node), f"const.{len(names)}")
             tensors[attrs["value"]] = node["value"]
-        if "start" in attrs:
-            attrs["start"] = [*map(_dim_to_json, node["start"])]
-        if "dim" in attrs:
-            attrs["dim"] = _dim_to_json(node["dim"])
         nodes.append([node.op, [number[x] for x in node.inputs], [*map(_dim_to_json, node.shape)], attrs])
 
     def numbered(holder: Any, *fields: str) -> dict[str, Any]:
@@ -85,22 +90,23 @@ def to_json(plan: Plan) -> tuple[dict[str, Any], dict[str, np.ndarray]]:
 
 
 def _node(entry: Any, nodes: list[Node], tensors: dict[str, np.ndarray], symbols: int) -> Node:
-    op, inputs, shape, given = entry
+    op, inputs, shape, stored = entry
     require(op != "host", "a file cannot hold a host call")
     readers: dict[str, Any] = {
-        "value": lambda name: tensors[name],
-        "start": lambda dims: tuple(_dim(dim, symbols) for dim in dims),
-        "axes": lambda moves: [(whole(axis, -1), whole(step, -_LARGEST)) for axis, step in moves],
-        "dim": lambda dim: _dim(dim, symbols),
-        **dict.fromkeys(("index", "symbol", "axis"), whole),
-        **dict.fromkeys(("reason", "fn", "activation"), str),
-        **dict.fromkeys(("add", "log"), bool),
-        **dict.fromkeys(("eps", "fill"), float),
+        "Shape": lambda dims: tuple(_dim(dim, symbols) for dim in dims),
+        "Axes": lambda moves: [(whole(axis, -1), whole(step, -_LARGEST)) for axis, step in moves],
+        "Dim": lambda dim: _dim(dim, symbols),
+        "int": whole,
+        "str": str,
+        "bool": bool,
+        "float": float,
     }
     shape = tuple(_dim(dim, symbols) for dim in shape)
     operands = [nodes[whole(k)] for k in inputs]
-    require(all(x.op not in ("guard", "bind") for x in operands), "a guard or a bind has no value")
-    node = ops.construct(op, operands, shape, {name: readers[name](value) for name, value in given.items()})
+    require(all(x.kind is not Kind.EFFECT for x in operands), "a guard or a bind has no value")
+    types = DEFINITIONS[op].argument_types
+    attrs = {name: tensors[x] if op == "const" else readers[types[name]](x) for name, x in stored.items()}
+    node = ops.construct(op, operands, shape, attrs)
     require(node.shape == shape, f"{node} is said to have another shape")
     require(
         math.prod(max(dim, 1) for dim in shape if isinstance(dim, int)) < _LARGEST, f"{node} is too large"
@@ -115,7 +121,7 @@ def _check_roots(plan: Plan) -> None:
             found == set(listed) and [x["index"] for x in listed] == [*range(len(listed))], f"bad {op} nodes"
         )
     require(sum(node.op == "token" for node in plan.nodes) <= bool(plan.step), "bad token nodes")
-    require(all(node.op in ("guard", "bind") for node in plan.effects), "bad effects")
+    require(all(node.kind is Kind.EFFECT for node in plan.effects), "bad effects")
     require(not plan.varying & {*plan.effects, *plan.outputs}, "the start needs a token or a slot")
     require(plan.step or not (plan.first or plan.slots), "a forward pass has slots")
     shapes = [slot.shape for slot in plan.slots]
@@ -138,7 +144,7 @@ def _check_roots(plan: Plan) -> None:
         "the first step reads a slot",
     )
     values = [*plan.outputs, *(x for step in plan.steps for x in step.roots[len(step.guards) :])]
-    require(all(x.op not in ("guard", "bind") for x in values), "a guard or a bind has no value")
+    require(all(x.kind is not Kind.EFFECT for x in values), "a guard or a bind has no value")
 
 
 def from_json(entry: Any, tensors: dict[str, np.ndarray]) -> Plan:

@@ -1,4 +1,4 @@
-"""Brings a recorded plan to its plain form: constants folded, each idiom spelled one way.
+"""Brings a recorded plan to its canonical form: constants folded, each idiom spelled one way.
 
 This is the form that is saved. `optimise.py` goes on from it.
 """
@@ -14,7 +14,6 @@ from .graph import Node, Plan
 from .rewriting import Facts, broadcast_axes, rewrite, scalar_of, value_of
 from .sizes import Dim, at_least, maximum, minimum
 
-_WEIGHTS = {"linear": (1,), "gru_step": (2, 3, 5), "gru_sequence": (2, 3), "attention": (2,), "gather": (0,)}
 _LARGEST_FOLD = 2**22  # elements that a fold may create beyond those that it reads
 
 
@@ -39,10 +38,10 @@ def fold_constants(node: Node, facts: Facts) -> Node | None:
 
 def settle_weights(node: Node, facts: Facts) -> Node | None:
     """Backends pack weights, so each must be one array."""
-    inputs = list(node.inputs)
-    for k in _WEIGHTS.get(node.op, ()):
-        x = inputs[k] if k < len(inputs) else None
-        if x is not None and x.op == "view" and facts.is_constant(x) and _worth_folding(x, (x,)):
+    inputs, definition = list(node.inputs), node.definition
+    for k, x in enumerate(node.inputs):
+        is_stored = k in definition.weights or k == definition.table
+        if is_stored and x.op == "view" and facts.is_constant(x) and _worth_folding(x, (x,)):
             inputs[k] = ops.const(value_of(x))
     return ops.rebuild(node, inputs)
 
@@ -88,13 +87,9 @@ def drop_identity(node: Node, _: Facts) -> Node | None:
     if neutral is None:
         return None
     a, b = node.inputs
-    return (
-        a
-        if scalar_of(b) == neutral
-        else b
-        if scalar_of(a) == neutral and node["fn"] in ("add", "mul")
-        else None
-    )
+    if scalar_of(b) == neutral:
+        return a
+    return b if scalar_of(a) == neutral and node["fn"] in ("add", "mul") else None
 
 
 def _memory_order(node: Node) -> list[int]:
@@ -106,12 +101,12 @@ def _memory_order(node: Node) -> list[int]:
 def sink_views(node: Node, facts: Facts) -> Node | None:
     """Computes once what would be the same along an axis, and in the order of the operand's memory."""
     if node.op == "elementwise":
-        operands, lines = node.inputs, node.rank
+        operands, leading = node.inputs, node.rank
     elif node.op == "linear":
-        operands, lines = node.inputs[::2], node.rank - 1
+        operands, leading = node.inputs[::2], node.rank - 1
     else:
         return None
-    repeated = set(range(lines)).intersection(*map(broadcast_axes, operands))
+    repeated = set(range(leading)).intersection(*map(broadcast_axes, operands))
     order = [k for k in range(node.rank) if k not in repeated]
     whole = [x for x in operands if broadcast_axes(x) <= repeated]
     if node.op == "elementwise" and whole:
@@ -170,10 +165,8 @@ RULES = (look_into_concat, flatten_concat, drop_identity, sink_views, fold_const
 
 def require_settled(plan: Plan) -> Plan:
     for node in plan.nodes:
-        weights = [
-            x for k, x in enumerate(node.inputs) if k in _WEIGHTS.get(node.op, ()) and node.op != "gather"
-        ]
-        ops.require(all(x.op == "const" for x in weights), f"the weights of a {node.op} depend on the input")
+        is_settled = all(x.op == "const" for x in node.weights)
+        ops.require(is_settled, f"the weights of a {node.op} depend on the input")
     return plan
 
 

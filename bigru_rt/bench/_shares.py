@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Iterable, Sequence
 
 from .._api.core import Core
 from .._backends.native import NativeEngine, measure_limits
 from .._plan.graph import Node, Plan
 from .._plan.ops import concrete
+from .._plan.sizes import evaluate
 from ._job import Job
 from ._ours import OurRunner
 from ._results import Shares, Timing
@@ -19,23 +19,11 @@ _WEIGHT_BYTES = {"float32": 4, "bfloat16": 2, "int8": 1}
 _best_gigaflops: dict[int, float] = {}
 
 
-def _multiply_adds(node: Node, symbols: Sequence[int]) -> int:
-    if node.op not in ("linear", "matmul", "gru_step", "gru_sequence", "attention"):
-        return 0
-    outputs = math.prod(concrete(node.shape, symbols))
-    shapes = [concrete(x.shape, symbols) for x in node.inputs]
-    if node.op == "attention":
-        return math.prod(shapes[0]) + math.prod(shapes[3])
-    if node.op in ("linear", "matmul"):
-        return outputs * shapes[0][-1]
-    return outputs * 3 * sum(weight[-1] for weight in (shapes[2], *shapes[5:]))
-
-
 def flops_of_row(plan: Plan, symbols: Sequence[int], steps: int) -> int:
     """Two for each multiply-add of the products that remain after the rewrites."""
 
     def total(nodes: Iterable[Node]) -> int:
-        return 2 * sum(_multiply_adds(node, symbols) for node in nodes)
+        return 2 * sum(evaluate(node.definition.multiply_adds(node), symbols) for node in nodes)
 
     return total(plan.start_nodes) + (steps * total(plan.step_nodes(plan.step.roots)) if plan.step else 0)
 
@@ -62,7 +50,7 @@ def shares(runner: OurRunner, job: Job, timing: Timing) -> Shares | None:
         working_set = read = _step_bytes(engine, runner, job)
         milliseconds = timing.fused_step_ms
     else:
-        layers = [node for node in plan.nodes if node.op == "gru_sequence"]
+        layers = [node for node in plan.nodes if node.definition.step]
         sizes = [node.inputs[2]["value"].size * _WEIGHT_BYTES[engine.precision] for node in layers]
         read = sum(size * concrete(node.shape, symbols)[-2] for size, node in zip(sizes, layers))
         working_set, milliseconds = max(sizes, default=0), timing.request_ms

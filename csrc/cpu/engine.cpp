@@ -1,6 +1,7 @@
 #include "cpu/engine.h"
 
 #include "cpu/float_mode.h"
+#include "program/ops.h"
 
 namespace bigru {
 

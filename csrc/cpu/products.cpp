@@ -40,8 +40,8 @@ void multiply_evenly(ThreadPool& pool, int slices, Index work, Patch whole, cons
 GateTable gate_table(const Instruction& instruction, const Resolved& resolved, Row& row) {
   if (instruction.op == Op::Linear || !instruction.argument) return {};
   const View &index = resolved.views[1], &table = resolved.views.back();
-  for (Index i = 0; i < index.lines && row.in_range(row.at(index)[index.line(i)], table.lines);) ++i;
-  return {row.at(table), table.strides[0], table.lines};
+  for (Index i = 0; i < index.vectors && row.in_range(row.at(index)[index.vector(i)], table.vectors);) ++i;
+  return {row.at(table), table.strides[0], table.vectors};
 }
 
 // One GRU layer over many sequences, the longest first.
@@ -144,9 +144,9 @@ void Executor::run_product(const Instruction& instruction, Index place, Rows row
     const Resolved* resolved = reach(*row, place);
     if (!resolved) continue;
     const GateTable table = gate_table(instruction, *resolved, *row);
-    for (Index i = 0; row->alive() && main.width && i < resolved->views[0].lines; ++i) {
+    for (Index i = 0; row->alive() && main.width && i < resolved->views[0].vectors; ++i) {
       const auto line = [&](int operand) {
-        return row->at(resolved->views[operand]) + resolved->views[operand].line(i);
+        return row->at(resolved->views[operand]) + resolved->views[operand].vector(i);
       };
       lines.push_back(
           linear ? ProductRow{line(1), nullptr, line(2), line(0)}
@@ -170,8 +170,8 @@ void Executor::run_sequences(const Instruction& instruction, Index place, Rows r
     if (!row->alive() || resolved->views[0].count() == 0) continue;
     const View &out = resolved->views[0], &gates = resolved->views[1], &initial = resolved->views[2];
     const int time = out.rank - 2;
-    for (Index i = 0; i < initial.lines; ++i) {
-      sequences.push_back({row->at(gates) + gates.locate(i, time), row->at(initial) + initial.line(i),
+    for (Index i = 0; i < initial.vectors; ++i) {
+      sequences.push_back({row->at(gates) + gates.locate(i, time), row->at(initial) + initial.vector(i),
                            row->at(out) + out.locate(i, time), gates.strides[time], out.strides[time],
                            out.sizes[time], table});
     }

@@ -31,13 +31,13 @@ struct RowOp {
   const std::vector<View>& views;
   Row& row;
 
-  float* line(int operand, Index i) const { return row.at(views[operand]) + views[operand].line(i); }
+  float* vector(int operand, Index i) const { return row.at(views[operand]) + views[operand].vector(i); }
   float& element(int operand, Index i) const { return row.at(views[operand])[i * views[operand].step]; }
 
   void map(Index part) const {
     const Index width = views[0].width, pieces = ceil_div(width, kMapPart);
     const Index i = part / pieces, start = part % pieces * kMapPart, n = std::min(kMapPart, width - start);
-    const auto piece = [&](int operand) { return line(operand, i) + start * views[operand].step; };
+    const auto piece = [&](int operand) { return vector(operand, i) + start * views[operand].step; };
     const Function function = Function(instruction.argument);
     if (function == Function::Copy && (views[0].step != 1 || views[1].step != 1))
       return copy_strided(piece(1), views[1].step, n, piece(0), views[0].step);
@@ -52,10 +52,10 @@ struct RowOp {
   }
 
   void gather(Index i) const {
-    const float index = *line(2, i);
-    if (!row.alive() || !row.in_range(index, views[1].lines)) return;
-    kernels.map(Function::Copy, line(1, static_cast<Index>(index)), nullptr, nullptr, views[0].width,
-                line(0, i));
+    const float index = *vector(2, i);
+    if (!row.alive() || !row.in_range(index, views[1].vectors)) return;
+    kernels.map(Function::Copy, vector(1, static_cast<Index>(index)), nullptr, nullptr, views[0].width,
+                vector(0, i));
   }
 
   void scatter() const {
@@ -93,7 +93,7 @@ struct RowOp {
   void reduce(Index i) const {
     if (reduces_columns(views[1])) return reduce_columns(i);
     const Reduction reduction = Reduction(instruction.argument);
-    const float* x = line(1, i);
+    const float* x = vector(1, i);
     const Index n = views[1].width;
     float& out = row.at(views[0])[i];
     if (reduction == Reduction::Sum) {
@@ -109,8 +109,8 @@ struct RowOp {
   }
 
   void cumsum(Index i) const {
-    const float* x = line(1, i);
-    float* out = line(0, i);
+    const float* x = vector(1, i);
+    float* out = vector(0, i);
     double sum = 0;
     for (Index j = 0; j < views[0].width; ++j) out[j] = static_cast<float>(sum += x[j]);
   }
@@ -119,8 +119,8 @@ struct RowOp {
     const View& b = views[2];
     const Index depth = views[1].width;
     const float* matrix = row.at(b) + b.locate(i / views[0].sizes[b.rank - 2], b.rank - 2);
-    const float* a = line(1, i);
-    float* out = line(0, i);
+    const float* a = vector(1, i);
+    float* out = vector(0, i);
     if (!takes_dots(b)) return kernels.mix_rows(a, matrix, b.strides[b.rank - 2], depth, b.width, out);
     for (Index j = 0; j < b.width; ++j) out[j] = kernels.dot(a, matrix + j * b.step, depth);
   }
@@ -128,7 +128,7 @@ struct RowOp {
   // Where exp(2 * key) has overflowed or vanished, a query within 33 of zero leaves tanh saturated anyway.
   bool may_factor_energy() const {
     if (views.size() < 8) return false;
-    const Range range = kernels.range(line(7, 0), views[7].width);
+    const Range range = kernels.range(vector(7, 0), views[7].width);
     return range.low > 1e-28f && range.high < 1e28f && !range.has_nan;
   }
 
@@ -136,11 +136,11 @@ struct RowOp {
     const bool factored = may_factor_energy();
     const auto energy = factored ? kernels.factored_energy : kernels.energy;
     const int keys = factored ? 6 : 1;
-    const float *query = line(keys + 1, 0), *weight = line(3, 0);
+    const float *query = vector(keys + 1, 0), *weight = vector(3, 0);
     for (Index i = begin; i < end; ++i) {
       const bool masked = element(5, i) != 0;
-      element(0, i) =
-          masked ? instruction.number : energy(line(keys, i), query, weight, views[1].width) + element(4, i);
+      element(0, i) = masked ? instruction.number
+                             : energy(vector(keys, i), query, weight, views[1].width) + element(4, i);
     }
   }
 };
@@ -163,8 +163,8 @@ void run_parts(const Kernels& kernels, const Instruction& instruction, const Res
       case Op::Scatter: op.scatter(); break;
       case Op::Reduce: op.reduce(i); break;
       case Op::Cumsum: op.cumsum(i); break;
-      case Op::Softmax: kernels.softmax(op.line(1, i), width, instruction.argument, op.line(0, i)); break;
-      case Op::LayerNorm: kernels.layer_norm(op.line(1, i), width, instruction.number, op.line(0, i)); break;
+      case Op::Softmax: kernels.softmax(op.vector(1, i), width, instruction.argument, op.vector(0, i)); break;
+      case Op::LayerNorm: kernels.layer_norm(op.vector(1, i), width, instruction.number, op.vector(0, i)); break;
       case Op::Matmul: op.matmul(i); break;
       default: break;
     }

@@ -1,20 +1,25 @@
 // A program with one row's sizes filled in. This is where every access is proved to stay in its buffer.
 #pragma once
 
+#include <limits>
+
 #include "program/program.h"
 
 namespace bigru {
 
-// An operand in numbers, seen as `lines` lines along its last axis. A scalar is one line of one value.
+// Stands for a size that overflowed, divided by zero or needs an unbound symbol.
+constexpr Index kUnknown = std::numeric_limits<Index>::min();
+
+// An operand in numbers, seen as `vectors` vectors along its last axis. A scalar is one vector of one value.
 struct View {
   Space space;
   const float* constant;  // the array, in Space::Constant
   Index offset;           // from the start of the array or the space
   int rank;
   Index sizes[kMaxRank + 1], strides[kMaxRank + 1];
-  Index lines, width, step;
+  Index vectors, width, step;
 
-  Index count() const { return lines * width; }
+  Index count() const { return vectors * width; }
   std::span<const Index> shape() const { return {sizes, static_cast<std::size_t>(rank)}; }
 
   // The offset of entry i, counted in row-major order over the first `axes` axes.
@@ -26,7 +31,15 @@ struct View {
     }
     return axes > 0 ? at + i * strides[0] : 0;
   }
-  Index line(Index i) const { return locate(i, rank - 1); }
+  Index vector(Index i) const { return locate(i, rank - 1); }
+
+  // Sets `vectors`, `width` and `step` from the sizes and strides.
+  void count_vectors() {
+    vectors = 1;
+    for (int axis = 0; axis + 1 < rank; ++axis) vectors *= sizes[axis];
+    width = rank ? sizes[rank - 1] : 1;
+    step = width > 1 && vectors ? strides[rank - 1] : 1;
+  }
 };
 
 struct Resolved {
@@ -37,7 +50,7 @@ struct Resolved {
   Index part_work = 0;  // as ThreadPool counts it
 };
 
-// Long lines of a Map are cut into parts of this many values.
+// Long vectors of a Map are cut into parts of this many values.
 constexpr Index kMapPart = 1024;
 
 // Whether a Reduce adds whole columns, and whether a Matmul takes dot products.

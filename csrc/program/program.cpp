@@ -2,6 +2,8 @@
 
 #include <stdexcept>
 
+#include "program/ops.h"
+
 namespace bigru {
 
 void require(bool condition, const char* message) {
@@ -18,16 +20,6 @@ namespace {
 
 void expect(bool condition, const char* what) {
   if (!condition) throw std::invalid_argument(std::string("the program is malformed: ") + what);
-}
-
-template <class Items>
-bool indexes(Index i, const Items& items) {
-  return i >= 0 && i < std::ssize(items);
-}
-
-template <class Enum>
-bool at_most(Index value, Enum last) {
-  return value >= 0 && value <= static_cast<Index>(last);
 }
 
 void check_expressions(const Program& program) {
@@ -60,54 +52,18 @@ void check_operand(const Program& program, const Operand& operand, Phase phase, 
   }
 }
 
-void check_weights(const Program& program, const Instruction& instruction) {
-  std::vector<std::vector<Index>> shapes;
+void check_instruction(const Program& program, const Instruction& instruction, Phase phase) {
+  expect(is_op(instruction.op), "unknown operation");
+  const OpDefinition& op = definition(instruction.op);
+  Signature signature{program, phase, std::ssize(instruction.operands), instruction.argument, {}};
   for (Index weight : instruction.weights) {
     expect(indexes(weight, program.constants), "unknown weight");
-    shapes.push_back(program.constants[weight].shape);
+    signature.weights.push_back(program.constants[weight].shape);
   }
-  if (!has_weights(instruction.op)) return expect(shapes.empty(), "weights on an operation that has none");
-  const bool sequence = instruction.op == Op::GruSequence;
-  expect(!shapes.empty() && shapes[0].size() == (sequence ? 3u : 2u), "a weight has the wrong rank");
-  const Index width = shapes[0].back(), ways = shapes[0][0];
-  std::vector<std::vector<Index>> wanted = {shapes[0]};
-  if (sequence) {
-    expect(ways == 1 || ways == 2, "a GRU has one or two directions");
-    wanted = {{ways, 3 * width, width}, {ways, 3 * width}};
-  } else if (instruction.op == Op::GruStep) {
-    wanted = {{3 * width, width}, {3 * width}};
-    if (std::ssize(instruction.operands) == 4 + instruction.argument)
-      wanted.push_back({3 * width, shapes.back().empty() ? 0 : shapes.back().back()});
-  }
-  expect(shapes == wanted, "a weight has the wrong shape");
-}
-
-bool signature_fits(const Program& program, const Instruction& instruction, Phase phase) {
-  const Index count = std::ssize(instruction.operands), argument = instruction.argument;
-  // clang-format off
-  switch (instruction.op) {
-    case Op::Expose:
-      if (phase == Phase::Start) return at_most(argument, Role::Slots) && Role(argument) >= Role::Inputs;
-      return count == 1 && at_most(argument, Role::Attention) && Role(argument) != Role::Feed;
-    case Op::Check: return count == 0 && indexes(argument, program.expressions);
-    case Op::Bind: return count == 1 && phase == Phase::Start;
-    case Op::Size: return count == 1 && indexes(argument, program.expressions);
-    case Op::Guard: case Op::Iota: return count == 1;
-    case Op::Map: return at_most(argument, Function::Where) && count == 1 + arity(Function(argument));
-    case Op::Reduce: return count == 2 && at_most(argument, Reduction::Argmin);
-    case Op::Cumsum: case Op::Softmax: case Op::LayerNorm: return count == 2;
-    case Op::Gather: case Op::Matmul: return count == 3;
-    case Op::Scatter: return count == 4;
-    case Op::Energy: return count == 6 || count == 8;
-    case Op::Host: return count >= 1;
-    case Op::GruStep: return at_most(argument, 1) && (count == 3 + argument || count == 4 + argument);
-    case Op::GruSequence: return at_most(argument, 1) && count == 3 + argument;
-    case Op::Linear:
-      return count == 3 && (argument == Index(Function::Copy) || argument == Index(Function::Relu) ||
-                            argument == Index(Function::Tanh) || argument == Index(Function::Sigmoid));
-  }
-  // clang-format on
-  return false;
+  expect(signature.weights.empty() != has_weights(instruction.op), "an operation has the wrong weights");
+  expect(op.accepts(signature), "an operation has the wrong operands");
+  for (const Operand& operand : instruction.operands)
+    check_operand(program, operand, phase, &operand - instruction.operands.data() < op.results);
 }
 
 // What the outside touches must be checked for every row that gets there, and lie where it expects.
@@ -127,11 +83,7 @@ void check_section(const Program& program, Section& section, Phase phase) {
   section.exposed.fill(-1);
   Index place = section.base, bound = program.input_symbols;
   for (const Instruction& instruction : section.instructions) {
-    expect(signature_fits(program, instruction, phase), "an operation has the wrong operands");
-    for (const Operand& operand : instruction.operands)
-      check_operand(program, operand, phase,
-                    has_result(instruction.op) && &operand == &instruction.operands[0]);
-    check_weights(program, instruction);
+    check_instruction(program, instruction, phase);
     expect(phase != Phase::Start || instruction.needed_for == ~0u, "part of the start is optional");
     if (instruction.op == Op::Bind) {
       expect(instruction.argument == bound++, "symbols are bound out of order");

@@ -41,30 +41,13 @@ struct Operand {
   std::vector<Index> sizes, strides;
 };
 
-// The first operand is the result, except in the first four. `argument` is given in brackets.
+// In the order of the table in ops.cpp, which gives each one's operands.
+// clang-format off
 enum class Op {
-  Expose,       // [Role] contiguous operands that the outside reads or writes
-  Check,        // [expression] SHAPE fault if it is negative
-  Guard,        // scalar
-  Bind,         // [symbol] scalar
-  Size,         // [expression] scalar
-  Iota,         // vector
-  Map,          // [Function] out, one to three operands
-  Gather,       // out [..., width], table [n, width], index [..., 1]
-  Scatter,      // [whether to add] out, base, index, values
-  Reduce,       // [Reduction] out [..., 1], x [..., n]
-  Cumsum,       // out, x
-  Softmax,      // [whether logarithmic] out, x
-  LayerNorm,    // out, x; `number` is eps
-  Matmul,       // out, a, b
-  Energy,       // out [n], keys [n, d], query [d], energy [d], bias [n], mask [n]; `number` is the fill.
-                // Then maybe exp(2 * keys) and exp(2 * query)
-  Host,         // [function] out, any operands
-  Linear,       // [Function] out, x, addend; weights: matrix
-  GruStep,      // [tabled] out, gates, hidden, maybe x; weights: recurrent, bias, maybe input
-  GruSequence,  // [tabled] out, gates, hidden; weights: recurrent, bias.
-                // If tabled, `gates` is an index [..., 1] into one more operand, which holds them
+  Expose, Check, Guard, Bind, Size, Iota, Map, Gather, Scatter, Reduce, Cumsum, Softmax, LayerNorm, Matmul,
+  Energy, Host, Linear, GruStep, GruSequence,
 };
+// clang-format on
 
 enum class Reduction { Sum, Max, Min, Argmax, Argmin };
 
@@ -119,8 +102,14 @@ struct Program {
 // Throws std::invalid_argument.
 void require(bool condition, const char* message);
 
-constexpr int arity(Function f) { return f < Function::Add ? 1 : f < Function::Where ? 2 : 3; }
-constexpr bool has_result(Op op) { return op > Op::Bind; }
-constexpr bool has_weights(Op op) { return op >= Op::Linear; }
+template <class Items>
+bool indexes(Index i, const Items& items) {
+  return i >= 0 && i < std::ssize(items);
+}
+
+template <class Enum>
+bool at_most(Index value, Enum last) {
+  return value >= 0 && value <= static_cast<Index>(last);
+}
 
 }  // namespace bigru

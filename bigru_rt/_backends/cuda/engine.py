@@ -82,7 +82,8 @@ class CudaEngine(pytorch.TorchEngine):
         self._graphs = Graphs(gpu, self.shortfalls)
         self._graphed_start = GraphedStart(self.program, self._graphs)
         self._step_dims: Dims | None = None
-        if plan.step and any(node.op == "host" for node in self.program.schedule(False, pytorch.Want.LOGITS)):
+        step = self.program.schedule(False, pytorch.Want.LOGITS) if plan.step else []
+        if any(node.definition.needs_host(node) for node in step):
             self.shortfalls.append("the step calls Python, so it cannot be a CUDA graph")
         elif "sampler" in self._usable:
             self._step_dims = StepGraphs.dims_of(self.program)

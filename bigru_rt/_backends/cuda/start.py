@@ -7,6 +7,7 @@ import math
 import torch
 from torch import Tensor
 
+from ..._plan.definitions import Kind
 from ..._plan.graph import Node
 from ..interface import Batch
 from ..pytorch.engine import ceiling_of, padded_input
@@ -69,10 +70,10 @@ class GraphedStart:
     def __init__(self, program: Program, graphs: Graphs) -> None:
         self._program, self._graphs, nodes = program, graphs, program.plan.start_nodes
         self._dims = Dims(nodes)
-        used = {node.op for node in nodes}
-        computes = bool(used - {"given", "const", "view", "reshape", "size"})  # torch warns of an empty graph
-        self.is_possible = computes and not used & {"bind", "host"}
-        counts = (node.inputs[0].shape[0] for node in nodes if node.op in ("gather", "scatter"))
+        # torch warns of an empty graph.
+        computes = any(node.kind is Kind.COMPUTE or node.kind is Kind.EFFECT for node in nodes)
+        self.is_possible = computes and not any(node.definition.needs_host(node) for node in nodes)
+        counts = (node.inputs[k].shape[0] for node in nodes if (k := node.definition.table) is not None)
         self._table_sizes = sorted({count for count in counts if isinstance(count, int)})
 
     def run(self, batch: Batch) -> Frame | None:

@@ -10,8 +10,9 @@ import numpy as np
 from ..._plan.graph import Node, Plan
 from ..._plan.ops import HostCall, require
 from ..._plan.sizes import Atom, Dim
-from .lowering import Call, Lowered, lower
+from .lowering import Lowered, lower
 from .program import EXPRESSIONS, HostFunction, Instruction, Op, Operand, Program, Section, Space
+from .sections import Call
 from .strides import Buffer, Strided
 
 

@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
 import numpy as np
 
+from ..._plan.definitions import Kind
 from ..._plan.graph import Node
-from ..._plan.sizes import Dim, Shape, at_least, maximum, product
+from ..._plan.sizes import Dim, Shape, product
 from .program import Space
 
 
@@ -39,7 +39,7 @@ class Strided:
         return all(n == 1 or a == b for n, a, b in zip(self.sizes, self.strides, dense_strides(self.sizes)))
 
     @property
-    def has_dense_lines(self) -> bool:
+    def has_dense_vectors(self) -> bool:
         return not self.sizes or self.sizes[-1] == 1 or self.strides[-1] == 1
 
     def is_same_as(self, other: Strided) -> bool:
@@ -81,25 +81,9 @@ class Strided:
 
 def keeps_order(node: Node) -> bool:
     """Whether the node is all of its input's elements, in their order."""
-    if node.op not in ("view", "reshape") or product(node.shape) != product(node.inputs[0].shape):
+    if node.kind is not Kind.VIEW or product(node.shape) != product(node.inputs[0].shape):
         return False
     if node.op == "reshape":
         return True
     viewed = Strided.filling(Buffer(0, Space.STEP), node.inputs[0].shape).viewed(node)
     return viewed.offset == 0 and viewed.is_contiguous
-
-
-def conditions(node: Node) -> Iterator[Dim]:
-    """The sizes that must not be negative for a view or a reshape to fit, but for those that cannot be."""
-    source, count = node.inputs[0], product(node.shape)
-    wanted = list(node.shape)
-    if node.op == "reshape":
-        wanted += [count - product(source.shape), product(source.shape) - count]
-    else:
-        for axis, origin in enumerate(node["start"]):
-            spans = [(step, step * (n - 1)) for (a, step), n in zip(node["axes"], node.shape) if a == axis]
-            low = origin + sum(span for step, span in spans if step < 0)
-            high = origin + sum(span for step, span in spans if step > 0)
-            margins = (low, source.shape[axis] - 1 - high)
-            wanted += [maximum(margin, -count) for margin in margins if not at_least(margin, 0)]
-    return (size for size in wanted if not at_least(size, 0))

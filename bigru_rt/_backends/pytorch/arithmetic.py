@@ -14,7 +14,7 @@ from ..._plan.ops import BINARY, UNARY
 from .extents import Extents
 
 _FUNCTIONS: dict[str, Callable[..., Tensor]] = {
-    **{name: getattr(torch, name) for name in UNARY + BINARY},
+    **{name: getattr(torch, name) for name in UNARY | BINARY},
     "min": torch.minimum,
     "max": torch.maximum,
     "where": lambda test, yes, no: torch.where(test != 0, yes, no),

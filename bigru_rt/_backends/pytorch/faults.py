@@ -50,7 +50,7 @@ def described(nodes: Sequence[Node], code: int, index: float, row: int, extents:
         return Fault(row, Cause.SHAPE, f"{node} does not fit")
     if node.op == "bind":
         return Fault(row, Cause.SHAPE, f"a size read from a tensor is {index:g}")
-    if node.op in ("gather", "scatter"):
-        count = extents.sizes(node.inputs[0].shape[0])[row]
+    if node.definition.table is not None:
+        count = extents.sizes(node.inputs[node.definition.table].shape[0])[row]
         return Fault(row, Cause.INDEX, f"index {index:.0f} is outside [0, {count})")
     return Fault(row, Cause.GUARD, node["reason" if node.op == "guard" else "label"])

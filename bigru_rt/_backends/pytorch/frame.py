@@ -1,6 +1,6 @@
 """One pass over some of a plan's nodes, for a batch. Each value is float32 [rows, *padded shape].
 
-Only `bind` and `host` read a tensor on the host, so a pass without them can be captured as a CUDA graph.
+A pass can be captured as a CUDA graph unless one of its nodes `needs_host`.
 """
 
 from __future__ import annotations
@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
+from ..._plan.definitions import Kind
 from ..._plan.graph import Node
 from ..._plan.sizes import Dim
 from . import arithmetic, layout
@@ -21,7 +22,7 @@ from .faults import FaultLog
 from .program import Program
 from .tensors import corner, download, resized, upload
 
-_SUPPLIED = ("given", "slot", "token", "const")
+_SUPPLIED = (Kind.INPUT, Kind.STEP_INPUT, Kind.CONSTANT)
 _LARGEST_SYMBOL = 2**24
 
 
@@ -49,10 +50,10 @@ class Frame:
 
     def run(self, nodes: Iterable[Node]) -> None:
         for node in nodes:
-            if node.op in _SUPPLIED:
+            if node.kind in _SUPPLIED:
                 continue
             shape = self.extents.shape(node.shape)
-            if 0 in shape and node.op not in ("gather", "scatter", "host"):
+            if 0 in shape and node.kind is not Kind.OPAQUE and node.definition.table is None:
                 value = self._zeros(shape)
             elif node.op in arithmetic.OPERATIONS:
                 value = arithmetic.OPERATIONS[node.op](node, self.extents, *(self[x] for x in node.inputs))
@@ -115,7 +116,7 @@ class Frame:
         return upload(result, self.program.device)
 
     def _ceiling(self, node: Node) -> float:
-        while node.op in ("view", "reshape"):
+        while node.kind is Kind.VIEW:
             node = node.inputs[0]
         return self._token_ceiling if node.op == "token" else self.ceilings.get(node, math.inf)
 

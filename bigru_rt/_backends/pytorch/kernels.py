@@ -12,7 +12,7 @@ ACTIVATIONS = {"none": lambda x: x, "relu": torch.relu_, "tanh": torch.tanh_, "s
 
 
 class Kernels:
-    """Operands are as in `_plan/ops.py` with a leading row axis, and may have any strides.
+    """Operands are as in `_plan/ops` with a leading row axis, and may have any strides.
 
     Weights have no row axis and may be 16-bit. `lengths` is int64 [rows], or None where nothing is padded.
     """

@@ -14,7 +14,6 @@ from .stepped import Want
 from .tensors import upload
 
 PRECISIONS = ("float32", "bfloat16", "float16", "int8")
-_WEIGHT_OPERANDS = {"linear": (1,), "gru_step": (2, 5), "gru_sequence": (2,)}
 
 
 def _stored(value: np.ndarray, precision: str, device: torch.device) -> Tensor:
@@ -40,7 +39,7 @@ class Program:
         self.kept = [node for node in plan.kept if node.op != "const"]
         self.vocab = evaluate(plan.step.logits.shape[0], ()) if plan.step else 0
 
-        uses = [(x, k in _WEIGHT_OPERANDS.get(n.op, ())) for n in plan.nodes for k, x in enumerate(n.inputs)]
+        uses = [(x, k in n.definition.matrices) for n in plan.nodes for k, x in enumerate(n.inputs)]
         uses += [(x, False) for x in (*plan.outputs, *(root for step in plan.steps for root in step.roots))]
         self.constants: dict[Node, Tensor] = {}
         self.weights: dict[Node, Tensor] = {}

@@ -1,0 +1,152 @@
+"""The native calls of each operation, and the layout that they need of their operands."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable
+from itertools import repeat
+from typing import TypeVar
+
+from ..._plan import ops
+from ..._plan.graph import Node
+from ..._plan.sizes import Dim
+from .program import FUNCTIONS, Op, Space
+from .sections import LOWERINGS, Lowering, Need, SectionBuilder
+from .strides import Buffer, Strided
+
+Emitter = TypeVar("Emitter", bound=Callable[..., Strided])
+
+
+def lowers(
+    *names: str, needs: Need | Callable[[Node], Iterable[Need]] = Need.NOTHING
+) -> Callable[[Emitter], Emitter]:
+    """`needs` holds for every operand, or is a function that lists one for each."""
+
+    def enter(emit: Emitter) -> Emitter:
+        listed = (lambda node: repeat(needs)) if isinstance(needs, Need) else needs
+        LOWERINGS.update(dict.fromkeys(names, Lowering(emit, listed)))
+        return emit
+
+    return enter
+
+
+@lowers("const")
+def _const(section: SectionBuilder, node: Node) -> Strided:
+    return Strided.filling(Buffer(node["value"].size, Space.CONSTANT, node["value"]), node.shape)
+
+
+@lowers("token")
+def _token(section: SectionBuilder, node: Node) -> Strided:
+    return Strided.filling(Buffer(1, Space.TOKEN), ())
+
+
+@lowers("view", "reshape")
+def _view(section: SectionBuilder, node: Node, x: Strided) -> Strided:
+    for size in ops.conditions(node):
+        section.emit(Op.CHECK).size = size
+    if node.op == "view":
+        return x.viewed(node)
+    return x.reshaped(node.shape) or Strided.filling(
+        section.copy(x, section.fresh(x.sizes)).buffer, node.shape
+    )
+
+
+@lowers("guard")
+def _guard(section: SectionBuilder, node: Node, x: Strided) -> Strided:
+    section.emit(Op.GUARD, x).label = node["reason"]
+    return x
+
+
+@lowers("bind")
+def _bind(section: SectionBuilder, node: Node, x: Strided) -> Strided:
+    section.emit(Op.BIND, x, argument=node["symbol"])
+    return x
+
+
+@lowers("host", needs=Need.CONTIGUOUS)
+@lowers("matmul", needs=lambda node: [Need.VECTORS, Need.VECTORS_OR_COLUMNS])
+@lowers("cumsum", "softmax", "layer_norm", needs=Need.VECTORS)
+@lowers("size", "iota", "scatter")
+def _one_call(section: SectionBuilder, node: Node, *operands: Strided) -> Strided:
+    """The instruction of the same name. Each attribute goes in the field that has its type."""
+    call = section.emit(Op[node.op.upper()], section.result(node), *operands)
+    for name, value in node.attrs.items():
+        if field := _FIELDS.get(node.definition.argument_types[name]):
+            setattr(call, field, value)
+    return call.operands[0]
+
+
+_FIELDS = {"bool": "argument", "int": "argument", "Dim": "size", "float": "number", "str": "label"}
+
+
+@lowers("concat")
+def _concat(section: SectionBuilder, node: Node, *parts: Strided) -> Strided:
+    out, axis = section.result(node), node["axis"]
+    start: Dim = 0
+    for part in parts:
+        section.copy(part, out.narrowed(axis, start, part.sizes[axis]))
+        start += part.sizes[axis]
+    return out
+
+
+@lowers("gather", needs=lambda node: [Need.VECTORS if node.inputs[0].rank == 2 else Need.NOTHING])
+def _gather(section: SectionBuilder, node: Node, table: Strided, index: Strided) -> Strided:
+    index = index.with_axis(len(index.sizes))
+    if node in section.tabled:
+        return index  # it stands for the gates
+    out = section.result(node)
+    if len(table.sizes) == 1:
+        section.emit(Op.GATHER, out.with_axis(node.rank), table.with_axis(1), index)
+    else:
+        section.emit(Op.GATHER, out, table, index)
+    return out
+
+
+@lowers("elementwise")
+def _elementwise(section: SectionBuilder, node: Node, *operands: Strided) -> Strided:
+    out = section.result(node)
+    section.emit(Op.MAP, out, *operands, argument=FUNCTIONS.index(node["fn"]))
+    return out
+
+
+@lowers("reduce", needs=lambda node: [Need.VECTORS if "arg" in node["fn"] else Need.VECTORS_OR_COLUMNS])
+def _reduce(section: SectionBuilder, node: Node, x: Strided) -> Strided:
+    out = section.result(node)
+    section.emit(Op.REDUCE, out.with_axis(node.rank), x, argument=ops.REDUCTIONS.index(node["fn"]))
+    return out
+
+
+@lowers("linear", needs=Need.VECTORS)
+def _linear(section: SectionBuilder, node: Node, x: Strided, weight: Strided, addend: Strided) -> Strided:
+    out = section.result(node)
+    section.emit(
+        Op.LINEAR, out, x, addend, argument=FUNCTIONS.index(node["activation"])
+    ).weights = node.weights
+    return out
+
+
+@lowers("gru_step", "gru_sequence", needs=Need.VECTORS)
+def _gru(section: SectionBuilder, node: Node, *operands: Strided) -> Strided:
+    out, gates = section.result(node), node.inputs[0]
+    values = [x for k, x in enumerate(operands) if k not in node.definition.weights]
+    table = [section.tensors[gates.inputs[0]]] if gates in section.tabled else []
+    section.emit(Op[node.op.upper()], out, *values, *table, argument=len(table)).weights = node.weights
+    return out
+
+
+def exp_of_twice(section: SectionBuilder, x: Strided) -> Strided:
+    twice, result = section.fresh(x.sizes), section.fresh(x.sizes)
+    section.emit(Op.MAP, twice, x, x, argument=FUNCTIONS.index("add"))
+    section.emit(Op.MAP, result, twice, argument=FUNCTIONS.index("exp"))
+    return result
+
+
+@lowers("attention", needs=lambda node: [Need.VECTORS] * 4)
+def _attention(section: SectionBuilder, node: Node, *operands: Strided) -> Strided:
+    keys, query, energy, values, bias, mask = operands
+    out, (length, width) = section.result(node), values.sizes
+    energies, weights = section.fresh((length,)), out.narrowed(0, width, length)
+    factors = (section.key_factors[node], exp_of_twice(section, query)) if node in section.key_factors else ()
+    section.emit(Op.ENERGY, energies, keys, query, energy, bias, mask, *factors).number = node["fill"]
+    section.emit(Op.SOFTMAX, weights, energies)
+    section.emit(Op.MATMUL, out.narrowed(0, 0, width).with_axis(0), weights.with_axis(0), values)
+    return out

@@ -1,0 +1,120 @@
+"""Turns nodes into calls on strided tensors, with a copy only where a kernel needs one."""
+
+from __future__ import annotations
+
+import enum
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+import numpy as np
+
+from ..._plan.graph import Node
+from ..._plan.ops import require
+from ..._plan.sizes import Dim, Shape, minimum, product
+from .program import ALWAYS, FUNCTIONS, Op, Space
+from .strides import Buffer, Strided, dense_strides, keeps_order
+
+
+class Need(enum.IntEnum):
+    """What an operation asks of an operand's strides. Each one meets those before it."""
+
+    NOTHING, VECTORS_OR_COLUMNS, VECTORS, CONTIGUOUS = range(4)
+
+
+class Lowering(NamedTuple):
+    emit: Callable[..., Strided]  # takes the builder, the node and its operands, and gives its value
+    needs: Callable[[Node], Iterable[Need]]  # for each operand
+
+
+LOWERINGS: dict[str, Lowering] = {}  # filled by `operations.py`
+
+
+@dataclass
+class Call:
+    op: Op
+    operands: Sequence[Strided]
+    node: Node | None = None
+    argument: int = 0
+    size: Dim | None = None  # the argument, where that is an expression
+    weights: Sequence[Node] = ()
+    number: float = 0.0
+    label: str = ""
+    needed_for: int = ALWAYS
+
+
+class SectionBuilder:
+    """The start, or one step."""
+
+    def __init__(self, scratch: Space, needs: dict[Node, Need], tabled: set[Node]) -> None:
+        self.scratch, self.needs, self.tabled = scratch, needs, tabled
+        self.tensors: dict[Node, Strided] = {}
+        self.calls: list[Call] = []
+        self.destinations: dict[Node, tuple[Buffer, Dim]] = {}  # with an offset
+        self.key_factors: dict[Node, Strided] = {}  # for each attention that has them
+        self.node: Node | None = None
+
+    def for_step(self, slots: dict[Node, Strided]) -> SectionBuilder:
+        step = SectionBuilder(Space.STEP, self.needs, self.tabled)
+        step.tensors, step.key_factors = self.tensors | slots, self.key_factors
+        return step
+
+    def fresh(self, shape: Shape) -> Strided:
+        return Strided.filling(Buffer(product(shape), self.scratch), shape)
+
+    def result(self, node: Node) -> Strided:
+        """Where to compute a node."""
+        if node not in self.destinations:
+            return self.fresh(node.shape)
+        return Strided(*self.destinations[node], node.shape, dense_strides(node.shape))
+
+    def emit(self, op: Op, *operands: Strided, argument: int = 0) -> Call:
+        self.calls.append(Call(op, operands, self.node, argument))
+        return self.calls[-1]
+
+    def copy(self, source: Strided, target: Strided) -> Strided:
+        if not source.is_same_as(target):
+            self.emit(Op.MAP, target, source, argument=FUNCTIONS.index("none"))
+        return target
+
+    def aim(self, node: Node, buffer: Buffer, offset: Dim) -> None:
+        """Has a value that must end up here computed here, also through reshapes and stacking."""
+        if keeps_order(node):
+            self.aim(node.inputs[0], buffer, offset)
+        elif node not in self.destinations and node not in self.tensors:
+            self.destinations[node] = buffer, offset
+            is_stack = node.op == "concat" and product(node.shape[: node["axis"]]) == 1
+            for part in node.inputs if is_stack else ():
+                self.aim(part, buffer, offset)
+                offset += product(part.shape)
+
+    def lower(self, nodes: Iterable[Node]) -> None:
+        for node in nodes:
+            self.node = node
+            if node not in self.tensors:
+                require(node.op in LOWERINGS, f"the plan does not list one of its {node.op} nodes")
+                value = LOWERINGS[node.op].emit(self, node, *(self.tensors[x] for x in node.inputs))
+                self.tensors[node] = self._meeting(value, self.needs.get(node, Need.NOTHING))
+        self.node = None
+
+    def _meeting(self, x: Strided, need: Need) -> Strided:
+        if need == Need.CONTIGUOUS:
+            return x if x.is_contiguous else self.copy(x, self.fresh(x.sizes))
+        if need == Need.NOTHING or x.has_dense_vectors:
+            return x
+        if need == Need.VECTORS_OR_COLUMNS and x.strides[-2:-1] == (1,):
+            return x
+        # A vector that a broadcast repeats is copied once.
+        *leading, width = x.sizes
+        distinct = (*(1 if stride == 0 else n for n, stride in zip(leading, x.strides)), width)
+        value = x.buffer.value
+        if value is not None and value.size == 1 and isinstance(width, int) and not any(x.strides):
+            vectors = Strided.filling(
+                Buffer(width, Space.CONSTANT, np.full(width, value.item(), "f4")), distinct
+            )
+        else:
+            # An empty broadcast may have no vector to copy.
+            sizes = (*map(minimum, leading, distinct), width)
+            vectors = self.copy(replace(x, sizes=sizes), replace(self.fresh(distinct), sizes=sizes))
+        strides = tuple(0 if n == 1 else stride for n, stride in zip(distinct, vectors.strides))
+        return Strided(vectors.buffer, 0, x.sizes, strides)

@@ -1,0 +1,25 @@
+"""Every operation of a plan: a constructor that checks its operands, with its entry in `definitions`.
+
+Nothing broadcasts by itself: a `view` does that. `...` stands for any leading axes, the same in every
+operand. Any axis may be a run-time size, and may then be 0, unless it is said to be fixed.
+A row is faulted, and nothing is read, where a size is negative or a view or reshape does not fit.
+"""
+
+# ruff: noqa: F401
+from .arithmetic import (
+    ARITY,
+    BINARY,
+    REDUCTIONS,
+    UNARY,
+    cumsum,
+    elementwise,
+    layer_norm,
+    matmul,
+    reduce,
+    softmax,
+)
+from .layers import ACTIVATIONS, attention, linear
+from .layout import BROADCAST, concat, gather, reshape, scatter, view
+from .nodes import MAX_RANK, PlanError, concrete, conditions, construct, rebuild, require
+from .recurrent import gru_sequence, gru_step
+from .sources import GuardError, HostCall, bind, const, given, guard, host, iota, size, slot, token

@@ -1,0 +1,260 @@
+// Each instruction's comment lists its operands, results first. Its `argument` is given in brackets.
+#include "program/ops.h"
+
+#include <algorithm>
+
+#include "cpu/memory.h"
+
+namespace bigru {
+namespace {
+
+using Shapes = std::vector<std::vector<Index>>;
+
+bool contiguous(const View& view) {
+  Index expected = 1;
+  for (int axis = view.rank - 1; axis >= 0 && view.count(); expected *= view.sizes[axis--])
+    if (view.sizes[axis] != 1 && view.strides[axis] != expected) return false;
+  return true;
+}
+
+// Whether both have one rank, at least `skipped`, and agree in all but their last `skipped` axes.
+bool agree(const View& a, const View& b, int skipped = 0) {
+  return a.rank == b.rank && a.rank >= skipped && std::equal(a.sizes, a.sizes + a.rank - skipped, b.sizes);
+}
+
+// Joins the axes that every operand walks as one, so that a Map gets long vectors.
+void merge_axes(std::vector<View>& views) {
+  int kept = 0;
+  for (int axis = 0; axis < views[0].rank; ++axis) {
+    const Index size = views[0].sizes[axis];
+    if (size == 1) continue;
+    const bool joins = kept && std::ranges::all_of(views, [&](const View& view) {
+                         return view.strides[kept - 1] == view.strides[axis] * size;
+                       });
+    kept += !joins;
+    for (View& view : views) {
+      view.sizes[kept - 1] = joins ? view.sizes[kept - 1] * size : size;
+      view.strides[kept - 1] = view.strides[axis];
+    }
+  }
+  for (View& view : views) {
+    view.rank = kept;
+    view.count_vectors();
+  }
+}
+
+bool all_contiguous(const Fitting& v) { return std::ranges::all_of(v.resolved.views, contiguous); }
+
+bool all_unit_step(const Fitting& v) {
+  return std::ranges::all_of(v.resolved.views, [](const View& view) { return view.step == 1; });
+}
+
+template <Index kOperands>
+bool takes(const Signature& s) {
+  return s.operands == kOperands;
+}
+
+bool fit_scalar(const Fitting& v) { return v[0].rank == 0 && v.work(1, 0); }
+
+bool fit_vectors(const Fitting& v) {
+  return agree(v[0], v[1]) && all_unit_step(v) && v.work(v[0].vectors, 12 * v[0].width);
+}
+
+// [Role] contiguous operands that the outside reads or writes
+constexpr OpDefinition kExpose{
+    Op::Expose, Runner::Row, 0,
+    [](const Signature& s) {
+      if (s.phase == Phase::Start)
+        return at_most(s.argument, Role::Slots) && Role(s.argument) >= Role::Inputs;
+      return s.operands == 1 && at_most(s.argument, Role::Attention) && Role(s.argument) != Role::Feed;
+    },
+    [](const Fitting& v) {
+      const Role role = Role(v.instruction.argument);
+      const bool over_vocabulary = role == Role::Scores || role == Role::Logits || role == Role::Ranking;
+      return all_contiguous(v) && (!over_vocabulary || v[0].count() == v.program.vocabulary);
+    }};
+
+// [expression] SHAPE fault if it is negative
+constexpr OpDefinition kCheck{
+    Op::Check, Runner::Row, 0,
+    [](const Signature& s) { return s.operands == 0 && indexes(s.argument, s.program.expressions); },
+    [](const Fitting& v) { return v.expressions[v.instruction.argument] >= 0; }};
+
+// scalar
+constexpr OpDefinition kGuard{Op::Guard, Runner::FaultingRow, 0, takes<1>, fit_scalar};
+
+// [symbol] scalar
+constexpr OpDefinition kBind{Op::Bind, Runner::Executor, 0,
+                             [](const Signature& s) { return s.operands == 1 && s.phase == Phase::Start; },
+                             fit_scalar};
+
+// [expression] scalar
+constexpr OpDefinition kSize{
+    Op::Size, Runner::Row, 1,
+    [](const Signature& s) { return s.operands == 1 && indexes(s.argument, s.program.expressions); },
+    [](const Fitting& v) {
+      v.resolved.value = v.expressions[v.instruction.argument];
+      return v.resolved.value != kUnknown && fit_scalar(v);
+    }};
+
+// vector
+constexpr OpDefinition kIota{Op::Iota, Runner::Row, 1, takes<1>, [](const Fitting& v) {
+                               return v[0].rank == 1 && v[0].step == 1 && v.work(1, v[0].width);
+                             }};
+
+// [Function] out, one to three operands
+constexpr OpDefinition kMap{Op::Map, Runner::Row, 1,
+                            [](const Signature& s) {
+                              if (!at_most(s.argument, Function::Where)) return false;
+                              const Function f = Function(s.argument);
+                              return s.operands == (f < Function::Add ? 2 : f < Function::Where ? 3 : 4);
+                            },
+                            [](const Fitting& v) {
+                              for (const View& view : v.resolved.views)
+                                if (!agree(view, v[0])) return false;
+                              if (v[0].count()) merge_axes(v.resolved.views);
+                              const Index each = Function(v.instruction.argument) == Function::Copy ? 2 : 6;
+                              return v.work(v[0].vectors * ceil_div(v[0].width, kMapPart),
+                                            each * std::min(v[0].width, kMapPart));
+                            }};
+
+// out [..., width], table [n, width], index [..., 1]
+constexpr OpDefinition kGather{Op::Gather, Runner::FaultingRow, 1, takes<3>, [](const Fitting& v) {
+                                 v.work(v[2].vectors, 2 * v[0].width);
+                                 v.resolved.parts =
+                                     v[2].vectors;  // even a table without columns has its indices checked
+                                 return agree(v[0], v[2], 1) && v[2].width == 1 && v[1].rank == 2 &&
+                                        v[1].width == v[0].width && all_unit_step(v);
+                               }};
+
+// [whether to add] out, base, index, values
+constexpr OpDefinition kScatter{Op::Scatter, Runner::FaultingRow, 1, takes<4>, [](const Fitting& v) {
+                                  v.work(1, 16 * (v[0].width + v[2].width));
+                                  v.resolved.parts = 1;  // even an empty base has its indices checked
+                                  return v[0].rank == 1 && v[0].step == 1 && agree(v[0], v[1]) &&
+                                         v[2].rank == 1 && agree(v[2], v[3]);
+                                }};
+
+// [Reduction] out [..., 1], x [..., n]
+constexpr OpDefinition kReduce{
+    Op::Reduce, Runner::Row, 1,
+    [](const Signature& s) { return s.operands == 2 && at_most(s.argument, Reduction::Argmin); },
+    [](const Fitting& v) {
+      const Reduction reduction = Reduction(v.instruction.argument);
+      const View& x = v[1];
+      if (!agree(v[0], x, 1) || v[0].width != 1 || !contiguous(v[0])) return false;
+      if (x.width == 0 && reduction != Reduction::Sum) return false;
+      if (!reduces_columns(x)) return v.work(x.vectors, 4 * x.width);
+      if (x.rank < 2 || x.strides[x.rank - 2] != 1 || reduction > Reduction::Min) return false;
+      const Index columns = x.sizes[x.rank - 2];
+      return v.work(x.vectors / columns, (2 * columns + 128) * x.width);
+    }};
+
+// out, x
+constexpr OpDefinition kCumsum{Op::Cumsum, Runner::Row, 1, takes<2>, fit_vectors};
+
+// [whether logarithmic] out, x
+constexpr OpDefinition kSoftmax{Op::Softmax, Runner::Row, 1, takes<2>, fit_vectors};
+
+// out, x; `number` is eps
+constexpr OpDefinition kLayerNorm{Op::LayerNorm, Runner::Row, 1, takes<2>, fit_vectors};
+
+// out, a, b
+constexpr OpDefinition kMatmul{Op::Matmul, Runner::Row, 1, takes<3>, [](const Fitting& v) {
+                                 const View &out = v[0], &a = v[1], &b = v[2];
+                                 return agree(out, a, 1) && agree(out, b, 2) && out.width == b.width &&
+                                        a.width == b.sizes[b.rank - 2] && out.step == 1 && a.step == 1 &&
+                                        (b.step == 1 || takes_dots(b)) &&
+                                        v.work(out.vectors, a.width * b.width);
+                               }};
+
+// out [n], keys [n, d], query [d], energy [d], bias [n], mask [n], then maybe exp(2 * keys) and
+// exp(2 * query); `number` is the fill
+constexpr OpDefinition kEnergy{
+    Op::Energy, Runner::Row, 1, [](const Signature& s) { return s.operands == 6 || s.operands == 8; },
+    [](const Fitting& v) {
+      const auto is_vector = [](const View& view, Index n) { return view.rank == 1 && view.width == n; };
+      const bool factored = v.resolved.views.size() == 8;
+      if (factored && !(agree(v[1], v[6]) && agree(v[2], v[7]) && v[6].step == 1 && v[7].step == 1))
+        return false;
+      return v[1].rank == 2 && is_vector(v[0], v[1].vectors) && is_vector(v[2], v[1].width) &&
+             agree(v[2], v[3]) && agree(v[0], v[4]) && agree(v[0], v[5]) && v[1].step == 1 &&
+             v[2].step == 1 && v[3].step == 1 && v.work(v[1].vectors, (factored ? 2 : 6) * v[1].width);
+    }};
+
+// [function] out, any operands
+constexpr OpDefinition kHost{Op::Host, Runner::Executor, 1,
+                             [](const Signature& s) { return s.operands >= 1; }, all_contiguous};
+
+// [Function] out, x, addend; weights: matrix
+constexpr OpDefinition kLinear{
+    Op::Linear, Runner::Product, 1,
+    [](const Signature& s) {
+      const auto is = [&](auto... functions) { return ((s.argument == Index(functions)) || ...); };
+      return s.operands == 3 && s.weights.size() == 1 && s.weights[0].size() == 2 &&
+             is(Function::Copy, Function::Relu, Function::Tanh, Function::Sigmoid);
+    },
+    [](const Fitting& v) {
+      return all_unit_step(v) && agree(v[0], v[1], 1) && agree(v[0], v[2]) && v[0].width == v.weight(0)[0] &&
+             v[1].width == v.weight(0)[1];
+    }};
+
+// Where the argument `tabled` is set, `gates` is an index [..., 1] into one more operand, which holds them.
+bool fit_gates(const Fitting& v) {
+  const bool tabled = v.instruction.argument;
+  const View& gates = tabled ? v.resolved.views.back() : v[1];
+  if (!all_unit_step(v) || (tabled && (gates.rank != 2 || v[1].width != 1))) return false;
+  return agree(v[0], v[1], 1) && gates.width == 3 * v[0].width && v[2].width == v[0].width;
+}
+
+// [tabled] out, gates, hidden, maybe x; weights: recurrent, bias, maybe input
+constexpr OpDefinition kGruStep{
+    Op::GruStep, Runner::Product, 1,
+    [](const Signature& s) {
+      if (!at_most(s.argument, 1) || s.weights[0].size() != 2 || s.weights.back().empty()) return false;
+      const Index width = s.weights[0][1];
+      if (s.operands == 3 + s.argument) return s.weights == Shapes{{3 * width, width}, {3 * width}};
+      return s.operands == 4 + s.argument &&
+             s.weights == Shapes{{3 * width, width}, {3 * width}, {3 * width, s.weights.back().back()}};
+    },
+    [](const Fitting& v) {
+      const bool input_fits =
+          v.instruction.weights.size() == 2 || (agree(v[0], v[3], 1) && v[3].width == v.weight(2)[1]);
+      return fit_gates(v) && agree(v[0], v[2]) && v[0].width == v.weight(0)[1] && input_fits;
+    }};
+
+// [tabled] out, gates, hidden; weights: recurrent, bias
+constexpr OpDefinition kGruSequence{
+    Op::GruSequence, Runner::Product, 1,
+    [](const Signature& s) {
+      if (!at_most(s.argument, 1) || s.operands != 3 + s.argument || s.weights[0].size() != 3) return false;
+      const Index directions = s.weights[0][0], width = s.weights[0][2];
+      return (directions == 1 || directions == 2) &&
+             s.weights == Shapes{{directions, 3 * width, width}, {directions, 3 * width}};
+    },
+    [](const Fitting& v) {
+      return fit_gates(v) && v[0].rank >= 2 && v[2].rank == v[0].rank - 1 &&
+             v[0].width == v.weight(0)[0] * v.weight(0)[2] &&
+             std::equal(v[2].sizes, v[2].sizes + v[2].rank - 1, v[0].sizes);
+    }};
+
+constexpr OpDefinition kTable[] = {kExpose, kCheck,   kGuard,  kBind,    kSize,       kIota,      kMap,
+                                   kGather, kScatter, kReduce, kCumsum,  kSoftmax,    kLayerNorm, kMatmul,
+                                   kEnergy, kHost,    kLinear, kGruStep, kGruSequence};
+
+static_assert(std::ranges::all_of(kTable,
+                                  [](const OpDefinition& each) { return &each - kTable == int(each.op); }));
+
+}  // namespace
+
+bool Fitting::work(Index parts, Index each) const {
+  resolved.parts = resolved.views[0].count() ? parts : 0;
+  resolved.part_work = each + 128;
+  return true;
+}
+
+bool is_op(Op op) { return indexes(static_cast<Index>(op), kTable); }
+
+const OpDefinition& definition(Op op) { return kTable[static_cast<int>(op)]; }
+
+}  // namespace bigru
