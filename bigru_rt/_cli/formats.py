@@ -33,13 +33,13 @@ def read_records(source: Source, layout: Layout, form: str) -> Iterator[Record]:
     is_typed = source.is_arguments or source.is_interactive
     named = _BY_SUFFIX.get(os.path.splitext(source.name)[1].lower())
     if form == "auto" and named != "json" and looks_like_json(first.text, layout):
-        return json_records(first, lines, layout, not is_typed, "for plain text use --format text")
+        return json_records(first, lines, layout, not is_typed, "; for plain text use --format text")
     if form == "auto":
         form = named or ("json" if layout.chosen and is_typed else "auto")
     if form in ("json", "jsonl"):
         if source.name.lower().endswith(".json") and first.text.strip() == "[]":
             first = first._replace(text="")
-        return json_records(first, lines, layout, not is_typed, "JSON Lines has one value a line")
+        return json_records(first, lines, layout, not is_typed, hint="")
     if form == "ids" and named in ("csv", "tsv"):
         form = named
     if source.is_arguments:

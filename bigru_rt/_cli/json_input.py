@@ -40,7 +40,7 @@ def looks_like_json(text: str, layout: Layout) -> bool:
 def _refusal(line: Line, error: Exception, hint: str) -> Record:
     if not isinstance(error, json.JSONDecodeError):
         return Record(line, "error", "it is nested too deeply")
-    return Record(line, "error", f"it is not JSON ({error.msg}: column {error.colno}); {hint}")
+    return Record(line, "error", f"it is not JSON ({error.msg}: column {error.colno}){hint}")
 
 
 def _parsed(line: Line, hint: str) -> Record:

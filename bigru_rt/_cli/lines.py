@@ -25,10 +25,10 @@ class Line(NamedTuple):
 
 def _encoding_of(head: bytes, named: str | None) -> str:
     """Only Unicode is recognised: a wrong guess at a code page would change the text silently."""
-    found = json.detect_encoding(head)  # by a byte-order mark, or the zero bytes of an ASCII character
-    if found == "utf-8":  # in other scripts, the first such character is the line's end
-        found = json.detect_encoding(head[head.find(b"\n") // 2 * 2 :][:2])
-    return found if found in _MARKED else named or found
+    # It goes by a byte-order mark or an ASCII character's zero bytes. In any script a line's end is one.
+    start, line_end = head.ljust(4), head[head.find(b"\n") // 2 * 2 :][:2]
+    first, second = json.detect_encoding(start), json.detect_encoding(line_end)
+    return first if first in _MARKED else named or (first if second == "utf-8" else second)
 
 
 def read_lines(stream: Any, name: str, encoding: str | None = None) -> Iterator[Line]:

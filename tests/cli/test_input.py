@@ -63,7 +63,7 @@ def test_every_spelling_gives_the_clean_files_results(cli, expected, form, spell
 
 
 @pytest.mark.parametrize("encoding", ["utf-16-le", "utf-16-be", "utf-16", "utf-32", "utf-8"])
-@pytest.mark.parametrize("text", ["שלום לך\nעולם\n", "你好\n世界上\n", "🦜 a\nb", "a\n"])
+@pytest.mark.parametrize("text", ["가나 다\n라\n", "你好\n世界上\n", "🦜 a\nb", "a\n"])
 def test_unicode_is_recognised_in_any_script(text, encoding):
     lines = read_lines(io.BytesIO(text.encode(encoding)), "rows")
     assert [line.text for line in lines if line.text] == text.splitlines()
