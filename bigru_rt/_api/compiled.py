@@ -72,10 +72,9 @@ def _pickled_code(core: Core, unsavable: str | None) -> bytes | None:
     may_replay = not core.options.strict and core.plan and any(n.op == "guard" for n in core.plan.nodes)
     if core.recipe is None or core.replay is None or not (unsavable or may_replay):
         return None
-    world = core.replay.subject.world
+    recipe, sandbox = core.recipe, core.replay.subject.sandbox
     try:
-        with world.entered(world.fresh()):  # so that the weights are those that were compiled
-            return pickle.dumps(core.recipe)
+        return sandbox.pickled(lambda copies: dataclasses.replace(recipe, functions=copies))
     except (pickle.PicklingError, AttributeError, TypeError, RuntimeError) as error:
         if unsavable:
             raise pickle.PicklingError(f"{unsavable}; and its code cannot be pickled: {error}") from error

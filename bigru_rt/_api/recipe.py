@@ -12,12 +12,14 @@ import torch
 from .._capture.capture import capture
 from .._capture.own_loop import NoStepFound, OwnLoop
 from .._capture.probes import Row
-from .._capture.subjects import Decoder, ForwardPass, StartAndStep, Subject, same_random_state
+from .._capture.settings import for_capture
+from .._capture.user_model import Decoder, ForwardPass, StartAndStep, UserModel
 from .._signature import Signature
 from .arrays import as_rows, is_tensor
 from .core import Core
 from .engines import Options, on_cpu
 from .replay import Replay
+from .warning import warn
 
 _ROWS_KEPT = 8
 
@@ -56,13 +58,13 @@ class Recipe:
     rows: list[Row]
     signature: Signature  # as far as the user has stated it
 
-    def _subject(self) -> Subject:
+    def _subject(self) -> UserModel:
         if self.kind == "forward":
             return ForwardPass(*self.functions)
         if self.kind == "steps":
             return StartAndStep(self.functions[0], self.functions[1], self.signature.bos_id)
         try:
-            with same_random_state():
+            with for_capture():
                 return OwnLoop(self.functions[0], self.rows[0], self.signature.eos_ids)
         except (NoStepFound, MemoryError):
             raise
@@ -78,4 +80,7 @@ class Recipe:
         exact = replace(options, precision="float32")
         found = capture(subject, self.rows, self.signature, lambda plan: on_cpu(plan, exact).engine)
         replay = Replay(subject, found.signature, self.rows[0])
-        return Core(found.signature, found.plan, options, found.notes, found.shortfalls, replay, self)
+        for caution in found.cautions:
+            warn(caution)
+        notes = (*found.notes, *(f"Caution: {caution}." for caution in found.cautions))
+        return Core(found.signature, found.plan, options, notes, found.shortfalls, replay, self)

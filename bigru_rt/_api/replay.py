@@ -15,7 +15,7 @@ from .._backends.pytorch import sample
 from .._backends.pytorch.stepped import Stepped, SteppedRows, Want
 from .._capture.host_calls import tensors_in
 from .._capture.probes import Row
-from .._capture.subjects import Cursor, Decoder, ForwardPass, Subject
+from .._capture.user_model import Cursor, Decoder, ForwardPass, UserModel
 from .._exit import pause_if_exiting
 from .._nests import leaves
 from .._oom import is_out_of_memory
@@ -71,7 +71,7 @@ class ReplayedRows(SteppedRows):
 
 
 class Replay:
-    def __init__(self, subject: Subject, signature: Signature, example: Row) -> None:
+    def __init__(self, subject: UserModel, signature: Signature, example: Row) -> None:
         self.subject, self._signature, self._example = subject, signature, example
 
     def _name(self, number: int) -> str:

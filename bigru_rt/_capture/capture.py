@@ -5,21 +5,23 @@ from __future__ import annotations
 import contextlib
 import functools
 import random
-import warnings
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
 from .._backends.interface import Engine
+from .._plan import ops
 from .._plan.graph import Plan
 from .._plan.optimise import optimise
 from .._plan.simplify import simplify
 from .._plan.sizes import Shape
 from .._signature import Signature
+from .cautions import cautions
 from .foreign_start import LABEL, ForeignStart
 from .own_loop import OwnLoop
 from .probes import LONG, Probe, Prober, Row
-from .subjects import BadStep, Decoder, ForwardPass, StartAndStep, Subject, same_random_state
+from .settings import for_capture
 from .trace import Unsupported
+from .user_model import BadStep, Decoder, ForwardPass, StartAndStep, UserModel
 from .verify import Findings, verify, with_boundaries, with_guards
 
 MakeEngine = Callable[[Plan], Engine]
@@ -46,11 +48,12 @@ class Captured:
     notes: tuple[str, ...]  # what was verified
     shortfalls: tuple[str, ...]  # why ordinary requests will not run natively in full
     precedent: Precedent | None = None
+    cautions: tuple[str, ...] = ()  # how the results may differ from what the user expects
 
 
-def _accepts(subject: Subject, first: list[int], row: Row) -> bool:
+def _accepts(model: UserModel, first: list[int], row: Row) -> bool:
     try:
-        subject.run(row, first)
+        model.run(row, first)
     except Exception:
         return False
     return True
@@ -73,22 +76,22 @@ def _token_source(signature: Signature, avoid: set[int], seed: int) -> Callable[
     return tokens
 
 
-def _sizes_to_avoid(subject: Subject, row: Row) -> set[int]:
-    sizes = {n for tensor in (*subject.world.weights, *row) for n in tensor.shape}
-    return {n for tensor in subject.world.weights for n in tensor.shape} | {
+def _sizes_to_avoid(model: UserModel, row: Row) -> set[int]:
+    sizes = {n for tensor in (*model.sandbox.weights, *row) for n in tensor.shape}
+    return {n for tensor in model.sandbox.weights for n in tensor.shape} | {
         n // k for n in sizes for k in (2, 3)
     }
 
 
 def _recorded(
-    subject: Subject, signature: Signature, probe: Probe, seed: int
+    model: UserModel, signature: Signature, probe: Probe, seed: int
 ) -> tuple[Plan, Signature, int | None]:
     """The plan, the signature with any EOS that a loop stops at, and the longest input to trust."""
-    tokens = _token_source(signature, _sizes_to_avoid(subject, probe.row) | set(probe.sizes), seed)
-    plan, escaped = subject.record(probe.row, signature.inputs, probe.sizes, tokens(_RECORDED_STEPS))
+    tokens = _token_source(signature, _sizes_to_avoid(model, probe.row) | set(probe.sizes), seed)
+    plan, escaped = model.record(probe.row, signature.inputs, probe.sizes, tokens(_RECORDED_STEPS))
     plan = simplify(plan)
-    if isinstance(subject, OwnLoop):
-        signature = replace(signature, eos_ids=tuple(dict.fromkeys((*signature.eos_ids, *subject.stops))))
+    if isinstance(model, OwnLoop):
+        signature = replace(signature, eos_ids=tuple(dict.fromkeys((*signature.eos_ids, *model.stops))))
     return plan, signature, _LONGEST_UNFOLLOWED if escaped else None
 
 
@@ -96,31 +99,31 @@ def _operations(plan: Plan) -> list[tuple[str, Shape]]:
     return [(node.op, node.shape) for node in plan.nodes if node.op not in ("const", "view")]
 
 
-def _accepted(subject: Subject, plan: Plan, precedent: Precedent, longest: int | None) -> Captured:
+def _accepted(model: UserModel, plan: Plan, precedent: Precedent, longest: int | None) -> Captured:
     findings = precedent.findings
     hosts = [f"{node['label']} has no native kernel" for node in plan.nodes if node.op == "host"]
     shortfalls = tuple(dict.fromkeys(hosts + findings.shortfalls))
     guarded = with_guards(plan, findings.excluded, longest)
-    return Captured(precedent.signature, guarded, tuple(_notes(findings, subject)), shortfalls, precedent)
+    return Captured(precedent.signature, guarded, tuple(_notes(findings, model)), shortfalls, precedent)
 
 
 class _Attempts:
-    def __init__(self, rows: Sequence[Row], subject: Subject, signature: Signature, make: MakeEngine) -> None:
+    def __init__(self, rows: Sequence[Row], model: UserModel, signature: Signature, make: MakeEngine) -> None:
         first = [signature.bos_id or 0] * bool(signature.vocabulary)
-        self.prober = Prober(rows, functools.partial(_accepts, subject, first))
-        self.signature = replace(signature, inputs=self.prober.specs(subject.names(len(rows[0]))))
+        self.prober = Prober(rows, functools.partial(_accepts, model, first))
+        self.signature = replace(signature, inputs=self.prober.specs(model.names(len(rows[0]))))
         self.failure: str | None = None
-        self._make, self._avoid = make, _sizes_to_avoid(subject, rows[0])
+        self._make, self._avoid = make, _sizes_to_avoid(model, rows[0])
 
-    def _attempt(self, subject: Subject, probe: Probe, seed: int) -> Captured:
-        plan, signature, longest = _recorded(subject, self.signature, probe, seed)
+    def _attempt(self, model: UserModel, probe: Probe, seed: int) -> Captured:
+        plan, signature, longest = _recorded(model, self.signature, probe, seed)
         probes = self.prober.for_verifying(longest or LONG)
-        findings = verify(subject, self._make(optimise(plan)), probes, _token_source(signature, set(), seed))
+        findings = verify(model, self._make(optimise(plan)), probes, _token_source(signature, set(), seed))
         eased, tripped = list[Probe](), [probe for probe, _ in findings.tripped if probe.is_ordinary]
         if tripped and (trial := with_boundaries(plan, tripped)).effects != plan.effects:
             with contextlib.suppress(Unsupported):
                 better = verify(
-                    subject, self._make(optimise(trial)), probes, _token_source(signature, set(), seed)
+                    model, self._make(optimise(trial)), probes, _token_source(signature, set(), seed)
                 )
                 if not better.shortfalls:
                     plan, eased, findings = trial, tripped, better
@@ -128,15 +131,15 @@ class _Attempts:
         if not lengths or (len(lengths) == 1 and any(p.sizes not in lengths for p, _ in findings.tripped)):
             raise Unsupported(findings.tripped[0][1] if findings.tripped else "the model accepts no probe")
         return _accepted(
-            subject, plan, Precedent(probe, seed, findings, signature, _operations(plan), eased), longest
+            model, plan, Precedent(probe, seed, findings, signature, _operations(plan), eased), longest
         )
 
-    def best(self, subject: Subject) -> Captured | None:
+    def best(self, model: UserModel) -> Captured | None:
         """The first plan that takes every probe; or else one that takes the example, and the most."""
         found: list[tuple[tuple[bool, int], Captured]] = []
         for seed, probe in enumerate(self.prober.for_recording(self._avoid)):
             try:
-                captured = self._attempt(subject, probe, seed)
+                captured = self._attempt(model, probe, seed)
             except MemoryError:
                 raise
             except Exception as error:
@@ -152,41 +155,39 @@ class _Attempts:
         return max(found, key=lambda pair: pair[0])[1] if found else None
 
 
-def _again(subject: Subject, precedent: Precedent, make: MakeEngine) -> Captured | None:
+def _again(model: UserModel, precedent: Precedent, make: MakeEngine) -> Captured | None:
     """The model with new weights, if it records as it did before and still agrees on one row."""
     try:
-        plan, signature, longest = _recorded(subject, precedent.signature, precedent.probe, precedent.seed)
+        plan, signature, longest = _recorded(model, precedent.signature, precedent.probe, precedent.seed)
         plan = with_boundaries(plan, precedent.eased)
         if _operations(plan) != precedent.operations:
             return None
         tokens = _token_source(signature, set(), precedent.seed)
         probes = precedent.findings.passed[:1]
-        agrees = verify(subject, make(optimise(plan)), probes, lambda _: tokens(_RECORDED_STEPS)).passed
+        agrees = verify(model, make(optimise(plan)), probes, lambda _: tokens(_RECORDED_STEPS)).passed
     except Exception:  # the full search will meet it again, and report it
         return None
-    return _accepted(subject, plan, precedent, longest) if agrees else None
+    return _accepted(model, plan, precedent, longest) if agrees else None
 
 
-def _notes(findings: Findings, subject: Subject) -> list[str]:
+def _notes(findings: Findings, model: UserModel) -> list[str]:
     lengths = sorted({n for probe in findings.passed for n in probe.sizes})
     text = f"Verified against the model on {len(findings.passed)} rows"
     text += f", at lengths {', '.join(map(str, lengths))}" if lengths else ""
     text += f", and over {findings.steps} steps" if findings.steps else ""
     notes = [f"{text} (largest relative error {findings.error:.0e})."]
-    if isinstance(subject, OwnLoop):
-        first = (
-            f"token {subject.bos_id}" if subject.first_token_is_fed else "its inputs, whatever token is fed"
-        )
+    if isinstance(model, OwnLoop):
+        first = f"token {model.bos_id}" if model.first_token_is_fed else "its inputs, whatever token is fed"
         notes.append(f"The step was found in the model's own loop, which begins with {first}.")
     return notes
 
 
-def _described(subject: Subject, row: Row, signature: Signature) -> Signature:
+def _described(model: UserModel, row: Row, signature: Signature) -> Signature:
     try:
-        if isinstance(subject, ForwardPass):
-            return replace(signature, outputs=subject.output_specs(row))
-        assert isinstance(subject, Decoder)
-        vocabulary = len(subject.run(row, [subject.bos_id or 0])[0])
+        if isinstance(model, ForwardPass):
+            return replace(signature, outputs=model.output_specs(row))
+        assert isinstance(model, Decoder)
+        vocabulary = len(model.run(row, [model.bos_id or 0])[0])
     except (BadStep, MemoryError):
         raise
     except Exception as error:
@@ -196,28 +197,18 @@ def _described(subject: Subject, row: Row, signature: Signature) -> Signature:
     for token in signature.eos_ids:
         if token >= vocabulary:
             raise ValueError(f"eos_id {token} is outside the vocabulary of {vocabulary}")
-    stops = subject.stops if isinstance(subject, OwnLoop) else ()
+    stops = model.stops if isinstance(model, OwnLoop) else ()
     eos_ids = tuple(dict.fromkeys((*signature.eos_ids, *stops)))
-    return replace(signature, vocabulary=vocabulary, bos_id=subject.bos_id, eos_ids=eos_ids)
+    return replace(signature, vocabulary=vocabulary, bos_id=model.bos_id, eos_ids=eos_ids)
 
 
-def capture(
-    subject: Subject,
-    rows: Sequence[Row],
-    signature: Signature,
-    make: MakeEngine,
-    precedent: Precedent | None = None,
-) -> Captured:
-    with same_random_state(), warnings.catch_warnings():
-        warnings.simplefilter("ignore")  # the model would repeat its own for every probe
-        if precedent is not None and (best := _again(subject, precedent, make)):
-            return best
-        attempts = _Attempts(rows, subject, _described(subject, rows[0], signature), make)
-        if best := attempts.best(subject):
-            return best
-        failure = attempts.failure
-        if isinstance(subject, StartAndStep) and rows[0]:
-            best = attempts.best(ForeignStart(subject, attempts.prober))
+def _search(model: UserModel, rows: Sequence[Row], signature: Signature, make: MakeEngine) -> Captured:
+    attempts = _Attempts(rows, model, signature, make)
+    if best := attempts.best(model):
+        return best
+    failure = attempts.failure
+    if isinstance(model, StartAndStep) and rows[0]:
+        best = attempts.best(ForeignStart(model, attempts.prober))
     if best is None:
         return Captured(attempts.signature, None, (), (f"the model cannot be recorded: {failure}",))
     rest = (reason for reason in best.shortfalls if not reason.startswith(LABEL))
@@ -226,3 +217,19 @@ def capture(
         shortfalls=(f"the start runs in PyTorch, as it cannot be recorded: {failure}", *rest),
         precedent=None,
     )
+
+
+def capture(
+    model: UserModel,
+    rows: Sequence[Row],
+    signature: Signature,
+    make: MakeEngine,
+    precedent: Precedent | None = None,
+) -> Captured:
+    make(Plan((), 0, (), (ops.const(0),)))  # a bad option is the caller's error, and no reason to fall back
+    with for_capture():
+        if precedent is not None and (best := _again(model, precedent, make)):
+            return best
+        best = _search(model, rows, _described(model, rows[0], signature), make)
+        tokens = _token_source(best.signature, set(), 0)(2)
+        return replace(best, cautions=tuple(cautions(model, rows[0], tokens)))

@@ -13,39 +13,42 @@ from . import host_calls
 from .aliases import to_array
 from .probes import Prober
 from .recorder import Recorder
-from .subjects import StartAndStep
+from .sandbox import ModelCopy, inference
 from .trace import Unsupported
+from .user_model import StartAndStep, python_values
 
 LABEL = "the model's start"
 
 
-class ForeignStart(StartAndStep):
-    def __init__(self, subject: StartAndStep, prober: Prober) -> None:
-        vars(self).update(vars(subject))
-        self._prober = prober
+def _start_and_collect(model: ModelCopy, row: list[Tensor]) -> tuple[Any, list[Tensor], list[Any]]:
+    """The state, every tensor that the start made or changed, and the Python values that it left."""
+    survey = model.survey()
+    before = {id(x): (x, x.clone()) for _, x in survey.leaves() if type(x) is Tensor}
+    state = model.functions[0](*row)
+    found = [leaf for _, leaf in (*leaves(state, "", objects=True), *survey.leaves())]
+    tensors = {id(x): x for x in found if isinstance(x, Tensor) and not isinstance(x, nn.Parameter)}
+    made = [x for key, x in tensors.items() if key not in before or not x.equal(before[key][1])]
+    return state, made, [(path, value) for (_, path), value in python_values(survey, state).items()]
 
-    def _start_and_collect(self, row: list[Tensor]) -> tuple[Any, list[Tensor]]:
-        """The state, and every tensor that the start made or changed, on the modules too."""
-        before = {id(x): (x, x.clone()) for _, x in self.world.leaves() if type(x) is Tensor}
-        state = self.functions[0](*row)
-        found = [leaf for _, leaf in (*leaves(state, "", objects=True), *self.world.leaves())]
-        tensors = {id(x): x for x in found if isinstance(x, Tensor) and not isinstance(x, nn.Parameter)}
-        return state, [x for key, x in tensors.items() if key not in before or not x.equal(before[key][1])]
+
+class ForeignStart(StartAndStep):
+    def __init__(self, decoder: StartAndStep, prober: Prober) -> None:
+        vars(self).update(vars(decoder))
+        self._prober = prober
 
     def _started(self, recorder: Recorder, row: list[Tensor]) -> Any:
         operands = [recorder.node_of(x) for x in row]
         places = [
             host_calls.Operand(k, n.shape, x.dtype, x.device) for k, (n, x) in enumerate(zip(operands, row))
         ]
-        state, tensors = self._start_and_collect([x.clone() for x in row])
-        recorded = self.python_values(state)
+        state, tensors, recorded = _start_and_collect(recorder.model, [x.clone() for x in row])
 
         def start(*inputs: Tensor) -> list[Tensor]:
-            with self.world.entered(self.world.fresh()):
-                state, tensors = self._start_and_collect(list(inputs))
-                if self.python_values(state) != recorded:
-                    raise ValueError("the start leaves other Python values than when it was recorded")
-                return tensors
+            with inference():
+                _, tensors, values = _start_and_collect(self.sandbox.fresh(), list(inputs))
+            if sorted(map(repr, values)) != sorted(map(repr, recorded)):
+                raise ValueError("the start leaves other Python values than when it was recorded")
+            return tensors
 
         call = host_calls.HostCall(start, places, start)
         sizes = recorder.trace.symbols

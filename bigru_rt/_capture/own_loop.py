@@ -16,9 +16,9 @@ from .._plan.rewriting import scalar_of
 from .loop_watchers import FEWEST_STEPS, Cut, Driver, Enough, Misreport, Search
 from .probes import Row
 from .recorder import Recorder
-from .subjects import Decoder, parameters_of
+from .sandbox import ModelCopy
 from .trace import Unsupported
-from .world import Contents
+from .user_model import Decoder
 
 _LOOK_AHEAD = 32
 _SWEPT_IDS = 64  # at each end of the vocabulary, where special tokens are
@@ -98,24 +98,26 @@ class OwnLoop(Decoder):
         self.stops = self._find_stops(row, eos_ids)
 
     def _call(
-        self, row: Row, modes: Sequence[Any], options: dict[str, int], contents: Contents | None = None
+        self, row: Row, modes: Sequence[Any], options: dict[str, int], model: ModelCopy | None = None
     ) -> None:
-        with self.world.entered(contents or self.world.fresh()), contextlib.ExitStack() as stack:
+        def call(copy: ModelCopy) -> None:
             given = [x.clone() for x in row]
-            for mode in modes:
-                stack.enter_context(mode)
-            with contextlib.suppress(Enough):
-                self.functions[0](*given, **options)
+            with contextlib.ExitStack() as stack, contextlib.suppress(Enough):
+                for mode in modes:
+                    stack.enter_context(mode)
+                copy.functions[0](*given, **options)
+
+        self.on_copy(call, model)
 
     def _options(self, steps: int) -> dict[str, int]:
         return {} if self.bound is None else {self.bound: max(self._usual_bound, steps + 2)}
 
     def drive(
-        self, row: Row, tokens: Sequence[int], steps: int, contents: Contents | None = None, *modes: Any
+        self, row: Row, tokens: Sequence[int], steps: int, model: ModelCopy | None = None, *modes: Any
     ) -> Driver:
         driver = Driver(self.cut, tokens, steps, None)
         try:
-            self._call(row, [*modes, driver], self._options(steps), contents)
+            self._call(row, [*modes, driver], self._options(steps), model)
         except Exception:
             if not driver.scores or modes:  # else it has a longest output, or dislikes a forced token
                 raise
@@ -125,7 +127,7 @@ class OwnLoop(Decoder):
     def _find_bound(self, row: Row) -> None:
         """An int parameter is the bound if raising it gives the same steps and more."""
         usual = self.drive(row, self._plain, 256).scores
-        for parameter in parameters_of(self.functions[0])[len(row) :] if len(usual) < 256 else ():
+        for parameter in self.parameters[len(row) :] if len(usual) < 256 else ():
             if type(parameter.default) is not int and not (
                 parameter.default is None and "len" in parameter.name
             ):
@@ -181,8 +183,8 @@ class OwnLoop(Decoder):
     def cursor(self, row: Row) -> _LoopCursor:
         return _LoopCursor(self, row)
 
-    def run(self, row: Row, tokens: Sequence[int], contents: Contents | None = None) -> list[np.ndarray]:
-        scores = self.drive(row, tokens, len(tokens), contents).scores
+    def run(self, row: Row, tokens: Sequence[int], model: ModelCopy | None = None) -> list[np.ndarray]:
+        scores = self.drive(row, tokens, len(tokens), model).scores
         if not scores:
             raise ValueError("the model's loop ended before its first token")
         return scores
@@ -205,7 +207,7 @@ class OwnLoop(Decoder):
         driver = Driver(self.cut, tokens, len(tokens), recorder)
         recorder.trace.is_own_loop = True
         with recorder.recording(), driver, contextlib.suppress(Enough):
-            self.functions[0](*row, **self._options(len(tokens)))
+            recorder.model.functions[0](*row, **self._options(len(tokens)))
         if len(driver.nodes) < FEWEST_STEPS:
             raise Unsupported(
                 f"the loop ends after {len(driver.nodes)} steps, too few to tell what it carries"

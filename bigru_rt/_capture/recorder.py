@@ -22,8 +22,8 @@ from .numbers import TracedFloat, TracedInt, plain
 from .rules import RULES, Call, Index, call
 from .rules.creation import assembled
 from .rules.indexing import assigned
+from .sandbox import ModelCopy
 from .trace import Trace, Unsupported, active
-from .world import World
 
 _NO_MEANING = {"device", "dtype", "requires_grad", "memory_format", "layout", "pin_memory", "non_blocking",
                "inplace", "out", "copy"}  # fmt: skip
@@ -68,19 +68,19 @@ def unwatched() -> Iterator[None]:
 
 
 class Recorder(TorchFunctionMode):
-    def __init__(self, world: World, symbols: list[int]) -> None:
+    def __init__(self, model: ModelCopy, symbols: list[int]) -> None:
         super().__init__()
         self.trace = Trace(symbols)
         self.aliases = Aliases(self.trace)
-        self._world = world
+        self.model, self.survey = model, model.survey()
         self._own: set[int] = set()
 
     @contextlib.contextmanager
     def recording(self) -> Iterator[None]:
-        """Call inside `World.entered`."""
-        self._own = {id(leaf) for _, leaf in self._world.leaves() if isinstance(leaf, Tensor)}
+        self._own = {id(leaf) for _, leaf in self.survey.leaves() if isinstance(leaf, Tensor)}
         # The built-in len() strips what a traced size knows, so the model's modules get one that does not.
-        lent = [namespace for namespace in self._world.globals if "len" not in namespace]
+        spaces = self.survey.namespaces.values()
+        lent = [n.attributes for n in spaces if not n.label and "len" not in n.attributes]
         token = active.set(self.trace)
         try:
             for namespace in lent:

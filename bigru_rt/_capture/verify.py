@@ -16,8 +16,8 @@ from .._plan.graph import Node, Plan, ordered
 from .._plan.sizes import symbol
 from .aliases import to_array
 from .probes import SHORT, Probe
-from .subjects import Subject
 from .trace import Unsupported
+from .user_model import UserModel
 
 TOLERANCE = 1e-4
 _MASKED = 1e4  # values beyond this are masks, and do not set the scale
@@ -70,40 +70,40 @@ def _in_engine(engine: Engine, probe: Probe, tokens: Sequence[int]) -> tuple[lis
     return scores, faults
 
 
-def _disagreement(subject: Subject, probe: Probe, tokens: Sequence[int], got: list, expected: list) -> float:
+def _disagreement(model: UserModel, probe: Probe, tokens: Sequence[int], got: list, expected: list) -> float:
     """The largest error that the model's own sensitivity to rounding does not explain, or 0."""
     errors = np.array([*map(relative_error, got, expected)])
     if errors.max(initial=0) <= TOLERANCE:
         return 0
     noise = np.zeros(len(errors))
-    nudged = [*map(relative_error, subject.run(probe.row, tokens, subject.world.nudged()), expected)][
+    nudged = [*map(relative_error, model.run(probe.row, tokens, model.sandbox.nudged()), expected)][
         : len(errors)
     ]
     noise[: len(nudged)] = nudged
     allowed = TOLERANCE + 30 * (np.maximum.accumulate(noise) if tokens else noise)
-    again = [*map(relative_error, subject.run(probe.row, tokens), expected)]
+    again = [*map(relative_error, model.run(probe.row, tokens), expected)]
     if max(again) > TOLERANCE:
         raise Unsupported("the model gives different results each time, as with dropout or noise")
     return float(errors[errors > allowed].max(initial=0))
 
 
 def verify(
-    subject: Subject, engine: Engine, probes: Sequence[Probe], tokens: Callable[[int], list[int]]
+    model: UserModel, engine: Engine, probes: Sequence[Probe], tokens: Callable[[int], list[int]]
 ) -> Findings:
     findings, rejected, accepted = Findings(), set(), set()
     trials = [(probe, tokens(_STEPS if number else LONG_DECODE)) for number, probe in enumerate(probes)]
-    if len(probes) > 1 and (sweep := subject.tokens_to_try()):
+    if len(probes) > 1 and (sweep := model.tokens_to_try()):
         trials.append((probes[0]._replace(is_ordinary=False), sweep))
     for probe, fed in trials:
         try:
-            expected = subject.run(probe.row, fed)
+            expected = model.run(probe.row, fed)
         except Exception:
             if probe.is_ordinary and not _in_engine(engine, probe, fed[:1])[1]:
                 rejected.add(probe.sizes)
             continue
         accepted.add(probe.sizes)
         got, faults = _in_engine(engine, probe, fed[: len(expected)])
-        if error := _disagreement(subject, probe, fed, got, expected):
+        if error := _disagreement(model, probe, fed, got, expected):
             if min(probe.sizes, default=np.inf) > max(SHORT) or probe.row is probes[0].row:
                 where = f" at lengths {list(probe.sizes)}" if probe.sizes else ""
                 raise Unsupported(f"the recording differs from the model by {error:.1e}{where}")

@@ -31,7 +31,9 @@ def _model_identity(core: Core, version: int = container.VERSION) -> str:
             core.identity[version] = fingerprint.of_plan(core.plain, version)
         else:
             assert core.replay is not None
-            weights = (weight for weight in core.replay.subject.world.weights if not weight.is_complex())
+            sandbox = core.replay.subject.sandbox
+            held = sandbox.attribute_tensors if version == 1 else sandbox.weights
+            weights = (weight for weight in held if not weight.is_complex())
             core.identity[version] = fingerprint.of_weights(
                 [as_array(w, "a weight") for w in weights], version
             )

@@ -2,12 +2,10 @@
 
 from __future__ import annotations
 
-import threading
 import weakref
-from collections.abc import Callable, Hashable
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Hashable, Iterable
+from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
 
 import numpy as np
 import torch
@@ -19,13 +17,12 @@ from .._backends import native
 from .._capture.capture import Captured, Precedent, capture
 from .._capture.own_loop import NoStepFound
 from .._capture.probes import Row
-from .._capture.subjects import Subject
-from .._nests import leaves
+from .._capture.sandbox import Snapshot, Survey
+from .._capture.user_model import UserModel
 from .._plan import ops
 from .._plan.causal import NotCausal, as_decoder
 from .._signature import Signature
 
-_PLAIN = (int, float, str, bool, type(None))
 _MOST_FORMS = 8  # for one model; each holds a copy of its weights
 
 
@@ -36,32 +33,30 @@ def _bytes_of(tensor: Tensor) -> np.ndarray:
         return tensor.detach().to_dense().cpu().contiguous().flatten().view(torch.uint8).numpy()
 
 
-def _identity(model: nn.Module) -> Hashable:
-    """Reads every weight, because an edit through `weight.data` leaves no other trace."""
-    tensors: list[Tensor] = []
-    facts: list[Any] = []
-    for module in model.modules():
-        own = vars(module)
-        found = [*module._parameters.values(), *module._buffers.values(), *own.values()]
-        for name, value in own.items():  # settings may be in a list, a dict or a config object
-            if name[0] != "_" and type(value) not in _PLAIN:
-                found += [leaf for _, leaf in leaves(value, "", objects=True, depth=3)]
-        tensors += [value for value in found if isinstance(value, Tensor)]
-        facts += [id(module), *module._forward_hooks, *module._forward_pre_hooks, id(own.get("forward"))]
-        facts += [value for value in found if type(value) in _PLAIN and value == value]
-    arrays = [_bytes_of(tensor) for tensor in tensors]
-    if native.unavailable_reason():
-        contents: Hashable = tuple(hash(array.tobytes()) for array in arrays)
-    else:
-        contents = native.fingerprint(arrays, native.default_threads())
-    return contents, *facts, *((tensor.shape, tensor.dtype, tensor.device) for tensor in tensors)
+class _Watch:
+    """Reads every weight too, because an edit of one element through `weight.data` leaves no other trace."""
+
+    def __init__(self, model: nn.Module, names: Iterable[str]) -> None:
+        survey = Survey([model], names)
+        self._snapshot = Snapshot(survey, survey.tensors, whole_tables=True)
+        self._tensors, self._arrays = survey.tensors, [x for x in survey.arrays if x.dtype != object]
+        self._digest = self._digest_now()
+
+    def _digest_now(self) -> Hashable:
+        arrays = [*map(_bytes_of, self._tensors), *self._arrays]
+        if native.unavailable_reason():
+            return tuple(hash(array.tobytes()) for array in arrays)
+        return native.fingerprint(arrays, native.default_threads())
+
+    def holds(self) -> bool:
+        return self._snapshot.holds() and self._digest_now() == self._digest
 
 
 @dataclass
 class Form:
-    """Holds nothing of the model's, so that it can be freed. Without a core, callers call the model."""
+    """Does not hold the model, so that it can be freed. Without a core, callers call the model."""
 
-    identity: Hashable
+    watch: _Watch | None
     core: Core | None
     precedent: Precedent | None
     told: set[str]
@@ -85,11 +80,10 @@ class Form:
 
 
 _forms: weakref.WeakKeyDictionary[nn.Module, dict[Hashable, Form]] = weakref.WeakKeyDictionary()
-_lock = threading.RLock()
 
 
 def _captured(
-    subject: Subject, row: Row, signature: Signature, options: Options, old: Form | None
+    subject: UserModel, row: Row, signature: Signature, options: Options, old: Form | None
 ) -> Captured:
     return capture(
         subject, [row], signature, lambda plan: on_cpu(plan, options).engine, old.precedent if old else None
@@ -100,42 +94,41 @@ def compiled(
     model: nn.Module,
     key: Hashable,
     example: Callable[[], Row],
-    subject: Callable[[Row], Subject],
+    subject: Callable[[Row], UserModel],
     signature: Signature | None = None,
     objection: Callable[[Core, Row], str | None] = lambda core, row: None,
 ) -> Form:
     """The model's form for the use that `key` names. `objection` may turn down a plan that verified."""
     if not isinstance(model, nn.Module):
         raise TypeError(f"the model must be a torch.nn.Module, not {type(model).__name__}")
-    identity = _identity(model)
-    with _lock:
-        forms = _forms.setdefault(model, {})
-        old = forms.get(key)
-        if old is not None and old.identity == identity:
-            return old
-        if old is not None and old.core is None:  # other weights will not make it recordable
-            forms[key] = replace(old, identity=identity)
-            return forms[key]
-        device = next(model.parameters(), torch.empty(0)).device
-        options, row = Options(str(device) if device.type == "cuda" else "cpu"), example()
-        form = Form(identity, None, None, old.told if old else set())
-        try:
-            found = _captured(subject(row), row, signature or Signature(()), options, old)
-            reasons = list(found.shortfalls)
-            if found.plan is not None:
-                core = Core(found.signature, found.plan, options, found.notes)
-                if reason := objection(core, row):
-                    reasons.append(reason)
-                else:
-                    form.core, form.precedent = core, found.precedent
-        except NoStepFound:
-            reasons = ["no decoding step was found in the generator"]
-        except ValueError as error:
-            cause = error.__cause__ or error  # these callers gave no `example`
-            raise ValueError(f"the model fails on this input: {type(cause).__name__}: {cause}") from cause
-        if len(forms) >= _MOST_FORMS and old is None:
-            del forms[next(iter(forms))]
-        forms[key] = form
+    # No lock, which a fork could leave held. Threads that find the same change each compile.
+    forms = _forms.setdefault(model, {})
+    old = forms.get(key)
+    if old is not None and (old.watch is None or old.watch.holds()):
+        return old
+    device = next(model.parameters(), torch.empty(0)).device
+    options, row = Options(str(device) if device.type == "cuda" else "cpu"), example()
+    watch, core, precedent = None, None, None
+    try:
+        recorded = subject(row)
+        found = _captured(recorded, row, signature or Signature(()), options, old)
+        reasons = list(found.shortfalls)
+        if found.plan is not None:
+            candidate = Core(found.signature, found.plan, options, found.notes)
+            if reason := objection(candidate, row):
+                reasons.append(reason)
+            else:
+                core, precedent = candidate, found.precedent
+                watch = _Watch(model, recorded.sandbox.survey.names)
+    except NoStepFound:
+        reasons = ["no decoding step was found in the generator"]
+    except ValueError as error:
+        cause = error.__cause__ or error  # these callers gave no `example`
+        raise ValueError(f"the model fails on this input: {type(cause).__name__}: {cause}") from cause
+    if len(forms) >= _MOST_FORMS and old is None:
+        forms.pop(list(forms)[0], None)  # noqa: RUF015 (a copy, as other threads may add to it)
+    # Other weights will not make a model recordable, so one that is not needs no watching.
+    form = forms[key] = Form(watch, core, precedent, old.told if old else set())
     if reasons:
         form.tell("; ".join(reasons))
     return form

@@ -19,7 +19,7 @@ from .._api.requests import Asked, for_rows
 from .._api.runtime import decode
 from .._api.sampling import draw
 from .._backends.interface import Legacy, Ragged, Request
-from .._capture.subjects import ForwardPass
+from .._capture.user_model import ForwardPass
 from .._errors import StrictError
 from ._cache import Form, compiled
 from ._window import example_ids, window_logits

@@ -21,7 +21,7 @@ from .._backends.interface import Legacy, Ragged, Request
 from .._capture.aliases import to_array
 from .._capture.own_loop import OwnLoop
 from .._capture.probes import Row
-from .._capture.subjects import ForwardPass
+from .._capture.user_model import ForwardPass
 from .._capture.verify import TOLERANCE, relative_error
 from .._errors import StrictError
 from .._signature import Signature

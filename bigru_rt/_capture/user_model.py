@@ -6,9 +6,8 @@ import abc
 import contextlib
 import dataclasses
 import inspect
-import random
-from collections.abc import Callable, Iterator, Sequence
-from typing import Any, Protocol
+from collections.abc import Callable, Sequence
+from typing import Any, Protocol, TypeVar
 
 import numpy as np
 import torch
@@ -24,23 +23,14 @@ from .host_calls import tensors_in
 from .numbers import TracedFloat, TracedInt, plain
 from .probes import Row
 from .recorder import Recorder, unwatched
+from .sandbox import ModelCopy, ModelSandbox, Survey, inference
 from .trace import Unsupported
-from .world import Contents, World
+
+T = TypeVar("T")
 
 
 def _cloned(row: Row) -> list[Tensor]:
     return [x.clone() for x in row]
-
-
-@contextlib.contextmanager
-def same_random_state() -> Iterator[None]:
-    python, numpy = random.getstate(), np.random.get_state()
-    try:
-        with torch.random.fork_rng(devices=range(torch.cuda.device_count() * torch.cuda.is_initialized())):
-            yield
-    finally:
-        random.setstate(python)
-        np.random.set_state(numpy)
 
 
 def parameters_of(function: Callable[..., Any]) -> list[inspect.Parameter]:
@@ -62,18 +52,17 @@ class Cursor(Protocol):
     def fork(self) -> Cursor: ...
 
 
-class Subject(abc.ABC):
+class UserModel(abc.ABC):
     def __init__(self, *functions: Callable[..., Any]) -> None:
-        self.functions = functions
-        self.world = World(*functions)
+        self.sandbox = ModelSandbox(*functions)
+        self.parameters = parameters_of(functions[0])
 
     def names(self, count: int) -> list[str]:
-        parameters = parameters_of(self.functions[0])
-        named = [p.name for p in parameters if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)]
+        named = [p.name for p in self.parameters if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)]
         return [named[k] if k < len(named) else f"input {k}" for k in range(count)]
 
     @abc.abstractmethod
-    def run(self, row: Row, tokens: Sequence[int], contents: Contents | None = None) -> list[np.ndarray]:
+    def run(self, row: Row, tokens: Sequence[int], model: ModelCopy | None = None) -> list[np.ndarray]:
         """The outputs, or the scores after each token. A decoder may give fewer, but at least one."""
 
     @abc.abstractmethod
@@ -81,6 +70,13 @@ class Subject(abc.ABC):
 
     @abc.abstractmethod
     def _plan(self, recorder: Recorder, inputs: list[Node], results: list[Node]) -> Plan: ...
+
+    def on_copy(self, work: Callable[[ModelCopy], T], model: ModelCopy | None) -> T:
+        """Does the work on this copy of the model, or else on a fresh one."""
+        if model is None:
+            return self.sandbox.run(work)
+        with inference():
+            return work(model)
 
     def tokens_to_try(self) -> list[int]:
         """Tokens on which Python may branch without the recorder's knowing."""
@@ -93,9 +89,9 @@ class Subject(abc.ABC):
         self, row: Row, specs: Sequence[InputSpec], sizes: Sequence[int], tokens: Sequence[int]
     ) -> tuple[Plan, bool]:
         """The plan, and whether a size went where the recorder could not follow."""
-        recorder = Recorder(self.world, list(sizes))
+        recorder = Recorder(self.sandbox.fresh(), list(sizes))
         inputs = [ops.given(spec.shape, index) for index, spec in enumerate(specs)]
-        with self.world.entered(self.world.fresh()):
+        with inference():
             tensors = _cloned(row)
             for tensor, node in zip(tensors, inputs):
                 recorder.give(tensor, build.unsqueeze(node, 0))
@@ -113,13 +109,12 @@ class Subject(abc.ABC):
         return self._plan(recorder, inputs, results), trace.size_escaped
 
 
-class ForwardPass(Subject):
-    def call(self, row: Row, contents: Contents | None = None) -> Any:
-        with self.world.entered(contents or self.world.fresh()):
-            return self.functions[0](*_cloned(row))
+class ForwardPass(UserModel):
+    def call(self, row: Row, model: ModelCopy | None = None) -> Any:
+        return self.on_copy(lambda copy: copy.functions[0](*_cloned(row)), model)
 
-    def run(self, row: Row, tokens: Sequence[int], contents: Contents | None = None) -> list[np.ndarray]:
-        return [to_array(tensor) for tensor in tensors_in(self.call(row, contents))]
+    def run(self, row: Row, tokens: Sequence[int], model: ModelCopy | None = None) -> list[np.ndarray]:
+        return [to_array(tensor) for tensor in tensors_in(self.call(row, model))]
 
     def output_specs(self, row: Row) -> Any:
         """Finds each output's batch axis, by giving the model the row twice."""
@@ -143,7 +138,7 @@ class ForwardPass(Subject):
 
     def _recorded(self, recorder: Recorder, row: list[Tensor], tokens: Sequence[int]) -> list[Node]:
         with recorder.recording():
-            result = self.functions[0](*row)
+            result = recorder.model.functions[0](*row)
             for path, leaf in leaves(result, "result", objects=True):
                 if isinstance(leaf, (TracedInt, TracedFloat, np.ndarray)):
                     raise Unsupported(f"{path} is not a tensor")
@@ -153,7 +148,7 @@ class ForwardPass(Subject):
         return steps.forward_plan(recorder.trace, inputs, results)
 
 
-class Decoder(Subject):
+class Decoder(UserModel):
     bos_id: int | None
     are_probabilities = False
 
@@ -170,17 +165,34 @@ class BadStep(TypeError):
 
 @dataclasses.dataclass
 class _StepCursor:
-    subject: StartAndStep
-    contents: Contents
+    decoder: StartAndStep
+    model: ModelCopy
     state: Any
 
     def step(self, token: int) -> np.ndarray:
-        with self.subject.world.entered(self.contents):
-            scores, self.state = self.subject.call_step(self.subject.token(token), self.state)
+        with inference():
+            scores, self.state = call_step(self.model, self.decoder.token(token), self.state)
             return to_array(scores).flatten()
 
     def fork(self) -> _StepCursor:
-        return _StepCursor(self.subject, *self.subject.world.fork(self.contents, self.state))
+        return _StepCursor(self.decoder, *self.model.fork(self.state))
+
+
+def call_step(model: ModelCopy, token: Tensor, state: Any) -> tuple[Tensor, Any]:
+    result = model.functions[1](token, state)
+    if not (isinstance(result, (tuple, list)) and len(result) == 2 and isinstance(result[0], Tensor)):
+        raise BadStep(f"step must return (scores, state), but returned {type(result).__name__}")
+    scores = result[0]
+    with unwatched():
+        if not scores.is_floating_point() or not scores.dim() or scores.numel() != max(scores.shape):
+            raise BadStep(f"step's scores must be floats [rows, vocab], not {scores.dtype} {[*scores.shape]}")
+    return scores, result[1]
+
+
+def python_values(survey: Survey, state: Any) -> dict[Any, Any]:
+    """The plain numbers and strings in the state and on the modules."""
+    found = [*(((0, path), leaf) for path, leaf in leaves(state, "state", True)), *survey.leaves()]
+    return {place: plain(leaf) for place, leaf in found if isinstance(leaf, (int, float, str, np.number))}
 
 
 class StartAndStep(Decoder):
@@ -188,58 +200,40 @@ class StartAndStep(Decoder):
         super().__init__(start, step)
         self.bos_id = bos_id
         self._device = next(
-            (weight.device for weight in self.world.weights if isinstance(weight, nn.Parameter)), None
+            (weight.device for weight in self.sandbox.weights if isinstance(weight, nn.Parameter)), None
         )
 
     def token(self, token: int) -> Tensor:
         with unwatched():
             return torch.tensor([token], device=self._device or "cpu")
 
-    def call_step(self, token: Tensor, state: Any) -> tuple[Tensor, Any]:
-        result = self.functions[1](token, state)
-        if not (isinstance(result, (tuple, list)) and len(result) == 2 and isinstance(result[0], Tensor)):
-            raise BadStep(f"step must return (scores, state), but returned {type(result).__name__}")
-        with unwatched():
-            if (
-                not result[0].is_floating_point()
-                or not result[0].dim()
-                or result[0].numel() != max(result[0].shape)
-            ):
-                raise BadStep(
-                    f"step's scores must be floats [rows, vocab], not {result[0].dtype} {[*result[0].shape]}"
-                )
-        return result[0], result[1]
+    def cursor(self, row: Row, model: ModelCopy | None = None) -> _StepCursor:
+        model = model or self.sandbox.fresh()
+        with inference():
+            return _StepCursor(self, model, model.functions[0](*_cloned(row)))
 
-    def cursor(self, row: Row, contents: Contents | None = None) -> _StepCursor:
-        contents = contents or self.world.fresh()
-        with self.world.entered(contents):
-            state = self.functions[0](*_cloned(row))
-        return _StepCursor(self, contents, state)
+    def run(self, row: Row, tokens: Sequence[int], model: ModelCopy | None = None) -> list[np.ndarray]:
+        def decode(copy: ModelCopy) -> list[np.ndarray]:
+            cursor = self.cursor(row, copy)
+            scores = [cursor.step(tokens[0]).copy()]
+            with contextlib.suppress(Exception):  # a decoder may have a longest output
+                scores.extend(cursor.step(token).copy() for token in tokens[1:])
+            return scores
 
-    def run(self, row: Row, tokens: Sequence[int], contents: Contents | None = None) -> list[np.ndarray]:
-        cursor = self.cursor(row, contents)
-        scores = [cursor.step(tokens[0])]
-        with contextlib.suppress(Exception):  # a decoder may have a longest output
-            scores.extend(map(cursor.step, tokens[1:]))
-        return scores
-
-    def python_values(self, state: Any) -> dict[Any, Any]:
-        """The plain numbers and strings in the state and on the modules."""
-        found = [*(((0, path), leaf) for path, leaf in leaves(state, "state", True)), *self.world.leaves()]
-        return {place: plain(leaf) for place, leaf in found if isinstance(leaf, (int, float, str, np.number))}
+        return self.on_copy(decode, model)
 
     def _started(self, recorder: Recorder, row: list[Tensor]) -> Any:
         with recorder.recording():
-            return self.functions[0](*row)
+            return recorder.model.functions[0](*row)
 
     def _recorded(self, recorder: Recorder, row: list[Tensor], tokens: Sequence[int]) -> list[Node]:
         state, scores, before = self._started(recorder, row), [], dict[Any, Any]()
         with recorder.recording():
             for phase, token in enumerate(map(self.token, tokens), 1):
                 recorder.feed(token, phase)
-                result, state = self.call_step(token, state)
+                result, state = call_step(recorder.model, token, state)
                 scores.append(recorder.node_of(result))
-                now = self.python_values(state)
+                now = python_values(recorder.survey, state)
                 # Python could branch on a counter long after the last step that we verify.
                 for place, value in before.items() if phase > 2 else ():
                     if repr(now.get(place, value)) != repr(value):
