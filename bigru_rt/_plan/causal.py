@@ -89,11 +89,13 @@ class _Carrier:
             return self._source(node)
         if node.op == "size" and node["dim"] == _LENGTH:
             return build.apply("add", self.count(), self._chunk_length())
+        if node.op == "size":
+            raise NotCausal("it computes with its length")
         if node.op == "iota" and time is not None:
             return self.count() if self._one else build.apply("add", node, self.count())
         if node.op == "view":
             return self._view(node, inputs[0])
-        if time is None and node.op != "size" and all(x.is_static for x in node.inputs):
+        if time is None and all(x.is_static for x in node.inputs):
             return ops.rebuild(node, inputs)
         if node.definition.step and time == node.rank - 2:
             return self._recurrence(node, inputs)

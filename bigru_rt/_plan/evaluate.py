@@ -13,7 +13,7 @@ from .definitions import Kind
 from .graph import Node
 from .ops import GuardError as GuardError
 from .ops import concrete
-from .sizes import evaluate
+from .sizes import evaluate_real
 
 
 @functools.cache
@@ -28,8 +28,8 @@ def compute(node: Node, operands: list[np.ndarray], symbols: list[int]) -> Any:
     for name, annotation in definition.argument_types.items():
         if annotation == "Shape":
             arguments[name] = concrete(arguments.get(name, node.shape), symbols)
-        elif annotation == "Dim":
-            arguments[name] = evaluate(arguments[name], symbols)
+        elif annotation == "Number":
+            arguments[name] = evaluate_real(arguments[name], symbols)
     if _takes_symbols(definition.evaluate):
         arguments["symbols"] = symbols
     with np.errstate(all="ignore"):

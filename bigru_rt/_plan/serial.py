@@ -13,10 +13,11 @@ from .definitions import DEFINITIONS, Kind
 from .graph import Node, Plan, Step, ordered
 from .interning import signature
 from .ops import require
-from .sizes import Dim
+from .sizes import Dim, Number, Real
 
 _LARGEST = 2**31
 _MOST_TERMS = 64
+_DEEPEST = 32
 _BINARY = {"div": sizes.floor_divide, "min": sizes.minimum, "max": sizes.maximum}
 
 
@@ -25,7 +26,11 @@ def whole(value: Any, least: int = 0) -> int:
     return int(value)
 
 
-def _dim_to_json(dim: Dim) -> Any:
+def _dim_to_json(dim: Number) -> Any:
+    if isinstance(dim, Real):
+        return {"fn": dim.fn, "operands": [*map(_dim_to_json, dim.operands)]}
+    if isinstance(dim, float):
+        return dim.hex()  # JSON has no infinity
     if isinstance(dim, int):
         return dim
     return [
@@ -34,7 +39,7 @@ def _dim_to_json(dim: Dim) -> Any:
 
 
 _WRITERS: dict[str, Callable[[Any], Any]] = {
-    "Dim": _dim_to_json,
+    "Number": _dim_to_json,
     "Shape": lambda dims: [*map(_dim_to_json, dims)],
 }
 
@@ -45,10 +50,19 @@ def _is_small(dim: Dim) -> bool:
     return len(terms) <= _MOST_TERMS and all(len(a) <= ops.MAX_RANK and abs(n) < 2**48 for a, n in terms)
 
 
-def _dim(entry: Any, symbols: int, depth: int = 16) -> Dim:
+def _number(entry: Any, symbols: int, depth: int = _DEEPEST) -> Number:
+    if isinstance(entry, str):
+        return float.fromhex(entry)
+    if not isinstance(entry, dict):
+        return _dim(entry, symbols, depth)
+    require(depth > 0, "a size is too complex")
+    return sizes.real(entry["fn"], *(_number(x, symbols, depth - 1) for x in entry["operands"]))
+
+
+def _dim(entry: Any, symbols: int, depth: int = _DEEPEST) -> Dim:
     if not isinstance(entry, list):
         return whole(entry, -_LARGEST)
-    require(depth and len(entry) <= _MOST_TERMS, "a size is too complex")
+    require(depth > 0 and len(entry) <= _MOST_TERMS, "a size is too complex")
     total: Dim = 0
     for factor, *atoms in entry:
         term: Dim = whole(factor, -_LARGEST)
@@ -57,6 +71,8 @@ def _dim(entry: Any, symbols: int, depth: int = 16) -> Dim:
             if kind == "symbol":
                 require(whole(left) < symbols, "a size uses a symbol that is not set")
                 term *= sizes.symbol(left)
+            elif kind == "int":
+                term *= sizes.to_int(_number(left, symbols, depth - 1))
             else:
                 term *= _BINARY[kind](_dim(left, symbols, depth - 1), _dim(right, symbols, depth - 1))
             require(_is_small(term), "a size is too complex")
@@ -95,7 +111,7 @@ def _node(entry: Any, nodes: list[Node], tensors: dict[str, np.ndarray], symbols
     readers: dict[str, Any] = {
         "Shape": lambda dims: tuple(_dim(dim, symbols) for dim in dims),
         "Axes": lambda moves: [(whole(axis, -1), whole(step, -_LARGEST)) for axis, step in moves],
-        "Dim": lambda dim: _dim(dim, symbols),
+        "Number": lambda number: _number(number, symbols),
         "int": whole,
         "str": str,
         "bool": bool,

@@ -2,10 +2,13 @@
 
 A symbol is the length of an input axis, or a number that a `bind` node reads from a tensor.
 Every symbol is at least 1. Equal polynomials compare equal, and a constant is a plain int.
+Python's float arithmetic on sizes is a `Real`, which `to_int` turns into a size again.
 """
 
 from __future__ import annotations
 
+import contextlib
+import itertools
 import math
 import operator
 from collections import Counter
@@ -15,11 +18,14 @@ from typing import Any, NamedTuple, TypeAlias
 
 Dim: TypeAlias = "int | Size"
 Shape: TypeAlias = "tuple[Dim, ...]"
+Number: TypeAlias = "int | float | Size | Real"
 Term: TypeAlias = "tuple[tuple[Atom, ...], int]"
 
 
 class Atom(NamedTuple):
-    """`symbol` (whose index is `left`), or `div` (rounding down), `min` or `max` of two sizes."""
+    """`symbol` (whose index is `left`), or `div` (rounding down), `min` or `max` of two sizes, or
+    `int` of the Real `left`.
+    """
 
     kind: str
     left: Any
@@ -57,14 +63,31 @@ class Size:
 
     def __repr__(self) -> str:
         def name(atom: Atom) -> str:
+            if atom.kind == "int":
+                return f"int({atom.left})"
             return f"n{atom.left}" if atom.kind == "symbol" else f"{atom.kind}({atom.left}, {atom.right})"
 
         products = ([str(n)] * (n != 1 or not atoms) + [*map(name, atoms)] for atoms, n in self.terms)
         return " + ".join("*".join(factors) for factors in products).replace("+ -", "- ")
 
 
+@dataclass(frozen=True)
+class Real:
+    """A function of `REAL_FUNCTIONS` in float64. Its operands are Reals, sizes and floats."""
+
+    fn: str
+    operands: tuple[Number, ...]
+
+    def __repr__(self) -> str:
+        return f"{self.fn}({', '.join(map(repr, self.operands))})"
+
+
 def terms_of(dim: Dim) -> tuple[Term, ...]:
     return dim.terms if isinstance(dim, Size) else (((), dim),)
+
+
+def is_polynomial(dim: Dim) -> bool:
+    return all(atom.kind == "symbol" for atoms, _ in terms_of(dim) for atom in atoms)
 
 
 def _collect(terms: Iterable[Term]) -> Dim:
@@ -75,7 +98,7 @@ def _collect(terms: Iterable[Term]) -> Dim:
     return Size(tuple(kept)) if any(atoms for atoms, _ in kept) else total[()]
 
 
-def _atom(kind: str, left: Dim, right: Dim = 0) -> Size:
+def _atom(kind: str, left: Number, right: Dim = 0) -> Size:
     return Size((((Atom(kind, left, right),), 1),))
 
 
@@ -134,12 +157,29 @@ def bounds(dim: Dim) -> tuple[float, float]:
 def _atom_bounds(atom: Atom) -> tuple[float, float]:
     if atom.kind == "symbol":
         return 1, math.inf
+    if atom.kind == "int":
+        return _real_bounds(Real("trunc", (atom.left,)))
     (a, b), (c, d) = bounds(atom.left), bounds(atom.right)
     if atom.kind != "div":
         return _OPERATORS[atom.kind](a, c), _OPERATORS[atom.kind](b, d)
     if a < 0 or c < 1:
         return -math.inf, math.inf
     return a // d, b if math.isinf(b) else b // c
+
+
+def _real_bounds(x: Number) -> tuple[float, float]:
+    if not isinstance(x, Real):
+        return bounds(x) if isinstance(x, Size) else (x, x)
+    spans = [_real_bounds(operand) for operand in x.operands]
+    if x.fn in ("lt", "le", "eq", "abs"):
+        return 0, math.inf if x.fn == "abs" else 1
+    # The others are monotonic in each operand, so their extremes lie at the corners.
+    if x.fn not in ("pow", "fmod") and not (x.fn == "div" and spans[1][0] <= 0 <= spans[1][1]):
+        with contextlib.suppress(ArithmeticError, ValueError):
+            corners = [REAL_FUNCTIONS[x.fn](*corner) for corner in itertools.product(*spans)]
+            if not any(map(math.isnan, corners)):
+                return min(corners), max(corners)
+    return -math.inf, math.inf
 
 
 def at_least(a: Dim, b: Dim) -> bool:
@@ -159,7 +199,7 @@ _OPERATORS: dict[str, Callable[[Any, Any], Any]] = {"div": operator.floordiv, "m
 
 
 def evaluate(dim: Dim, symbols: Sequence[int]) -> int:
-    """The size for one row. Raises ZeroDivisionError where it divides by a size of 0."""
+    """The size for one row. Raises ArithmeticError where it has no value."""
     if isinstance(dim, int):
         return dim
     total = 0
@@ -167,15 +207,71 @@ def evaluate(dim: Dim, symbols: Sequence[int]) -> int:
         for kind, left, right in atoms:
             if kind == "symbol":
                 factor *= int(symbols[left])
+            elif kind == "int":
+                factor *= _truncated(evaluate_real(left, symbols))
             else:
                 factor *= _OPERATORS[kind](evaluate(left, symbols), evaluate(right, symbols))
         total += factor
     return total
 
 
-def symbols_in(dim: Dim) -> set[int]:
+def symbols_in(x: Number) -> set[int]:
+    if not isinstance(x, Size):
+        return set().union(*map(symbols_in, x.operands)) if isinstance(x, Real) else set()
     found: set[int] = set()
-    for atoms, _ in terms_of(dim):
+    for atoms, _ in x.terms:
         for kind, left, right in atoms:
             found |= {left} if kind == "symbol" else symbols_in(left) | symbols_in(right)
     return found
+
+
+def _keeping_infinity(rounding: Callable[[float], int]) -> Callable[[float], float]:
+    return lambda x: rounding(x) if math.isfinite(x) else x
+
+
+_UNARY_REALS: dict[str, Callable[..., float]] = {
+    "sqrt": math.sqrt, "log": math.log, "log2": math.log2, "log10": math.log10, "exp": math.exp, "abs": abs,
+    "floor": _keeping_infinity(math.floor), "ceil": _keeping_infinity(math.ceil),
+    "trunc": _keeping_infinity(math.trunc), "round": _keeping_infinity(round),
+}  # fmt: skip
+REAL_FUNCTIONS: dict[str, Callable[..., float]] = {
+    **_UNARY_REALS, "add": operator.add, "sub": operator.sub, "mul": operator.mul, "div": operator.truediv,
+    "pow": math.pow, "fmod": math.fmod, "min": min, "max": max, "lt": operator.lt, "le": operator.le,
+    "eq": operator.eq,
+}  # fmt: skip
+
+
+def real(fn: str, *operands: Number) -> Real | float:
+    """`fn` as Python computes it on floats: `round` goes to even, and comparisons give 0 or 1."""
+    if fn not in REAL_FUNCTIONS or len(operands) != (1 if fn in _UNARY_REALS else 2):
+        raise ValueError(f"no function {fn} of {len(operands)} numbers")
+    result = Real(fn, tuple(x if isinstance(x, (Size, Real)) else float(x) for x in operands))
+    return result if symbols_in(result) else evaluate_real(result, ())
+
+
+def to_int(x: Number) -> Dim:
+    """Python's `int(x)`. Apply `floor`, `ceil` or `round` first for another rounding."""
+    if isinstance(x, Real):
+        return _atom("int", x)
+    return _truncated(x) if isinstance(x, float) else x
+
+
+def _truncated(x: float) -> int:
+    if not abs(x) < 2**62:
+        raise OverflowError(f"{x} is not a size")
+    return int(x)
+
+
+def evaluate_real(x: Number, symbols: Sequence[int]) -> float:
+    """Raises ArithmeticError where a function gives NaN, or infinity from finite operands."""
+    if not isinstance(x, Real):
+        return float(evaluate(x, symbols) if isinstance(x, Size) else x)
+    operands = [evaluate_real(operand, symbols) for operand in x.operands]
+    try:
+        result = float(REAL_FUNCTIONS[x.fn](*operands))
+    except ValueError:
+        result = math.nan
+    overflowed = math.isinf(result) and all(map(math.isfinite, operands))
+    if overflowed or any(map(math.isnan, [result, *operands])):
+        raise ArithmeticError(f"{x} has no value")
+    return result

@@ -156,7 +156,7 @@ void run_parts(const Kernels& kernels, const Instruction& instruction, const Res
     // clang-format off
     switch (instruction.op) {
       case Op::Guard: if (op.element(0, 0) == 0) row.fault = {Cause::Guard, instruction.label.c_str()}; break;
-      case Op::Size: op.element(0, 0) = static_cast<float>(resolved.value); break;
+      case Op::Size: op.element(0, 0) = resolved.value; break;
       case Op::Iota: for (Index j = 0; j < width; ++j) op.element(0, j) = static_cast<float>(j); break;
       case Op::Map: op.map(i); break;
       case Op::Gather: op.gather(i); break;

@@ -11,60 +11,31 @@ namespace {
 // No operand has more elements, so that sums and products of a few counts cannot overflow.
 constexpr Index kMostElements = Index{1} << 36;
 
-Index combine(Expression::Kind kind, Index a, Index b) {
-  if (a == kUnknown || b == kUnknown) return kUnknown;
-  Index result;
-  switch (kind) {
-    case Expression::Kind::Add:
-      return __builtin_add_overflow(a, b, &result) ? kUnknown : result;
-    case Expression::Kind::Mul:
-      return __builtin_mul_overflow(a, b, &result) ? kUnknown : result;
-    case Expression::Kind::Div:
-      return b == 0 ? kUnknown : a / b - (a % b != 0 && (a < 0) != (b < 0));
-    default:
-      return kind == Expression::Kind::Min ? std::min(a, b) : std::max(a, b);
-  }
-}
-
-std::vector<Index> evaluate(const Program& program, std::span<const Index> symbols) {
-  std::vector<Index> values;
-  values.reserve(program.expressions.size());
-  for (const auto& [kind, left, right] : program.expressions) {
-    if (kind == Expression::Kind::Number) {
-      values.push_back(left);
-    } else if (kind == Expression::Kind::Symbol) {
-      values.push_back(left < std::ssize(symbols) ? symbols[left] : kUnknown);
-    } else {
-      values.push_back(combine(kind, values[left], values[right]));
-    }
-  }
-  return values;
-}
-
 struct Extent {
   Space space;
   const float* constant;
   Index start, size;
 };
 
-bool resolve(const Operand& operand, const Extent& buffer, const std::vector<Index>& values, View& view) {
+bool resolve(const Operand& operand, const Extent& buffer, const std::vector<ExpressionValue>& values,
+             View& view) {
   view = {
       buffer.space, buffer.constant, buffer.start, static_cast<int>(operand.sizes.size()), {}, {}, 0, 0, 0};
   Index elements = 1;
   bool empty = false;
   for (int axis = 0; axis < view.rank; ++axis) {
-    const Index size = view.sizes[axis] = values[operand.sizes[axis]];
+    const Index size = view.sizes[axis] = values[operand.sizes[axis]].integer;
     if (size < 0 || __builtin_mul_overflow(elements, std::max<Index>(size, 1), &elements)) return false;
     empty |= size == 0;
   }
   if (elements > kMostElements) return false;
   if (!empty) {
-    const Index offset = values[operand.offset];
+    const Index offset = values[operand.offset].integer;
     if (offset < 0 || offset >= buffer.size) return false;
     Index low = offset, high = offset;
     for (int axis = 0; axis < view.rank; ++axis) {
-      view.strides[axis] = view.sizes[axis] == 1 ? 1 : values[operand.strides[axis]];
-      const Index reach = combine(Expression::Kind::Mul, view.strides[axis], view.sizes[axis] - 1);
+      view.strides[axis] = view.sizes[axis] == 1 ? 1 : values[operand.strides[axis]].integer;
+      const Index reach = combine_sizes(Expression::Kind::Mul, view.strides[axis], view.sizes[axis] - 1);
       if (reach < -buffer.size || reach > buffer.size) return false;
       (reach < 0 ? low : high) += reach;
     }
@@ -78,7 +49,7 @@ bool resolve(const Operand& operand, const Extent& buffer, const std::vector<Ind
 }  // namespace
 
 Layout::Layout(const Program& program, std::span<const Index> known) : symbols(known.begin(), known.end()) {
-  const std::vector<Index> values = evaluate(program, known);
+  const std::vector<ExpressionValue> values = evaluate(program.expressions, known);
   // Buffers are numbered in order of first use, so binding a symbol moves none that holds a value.
   std::vector<Extent> extents;
   for (const auto& [space, size] : program.buffers) {
@@ -88,8 +59,9 @@ Layout::Layout(const Program& program, std::span<const Index> known) : symbols(k
       extents.push_back({space, nullptr, 0, 1});
     } else {
       Index& total = totals[static_cast<int>(space)];
-      const bool sane = values[size] >= 0 && values[size] <= kMostElements && total <= kMostElements;
-      extents.push_back({space, nullptr, total, sane ? values[size] : 0});
+      const bool sane =
+          values[size].integer >= 0 && values[size].integer <= kMostElements && total <= kMostElements;
+      extents.push_back({space, nullptr, total, sane ? values[size].integer : 0});
       total += round_up(extents.back().size, 16);
     }
   }

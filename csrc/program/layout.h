@@ -1,14 +1,9 @@
 // A program with one row's sizes filled in. This is where every access is proved to stay in its buffer.
 #pragma once
 
-#include <limits>
-
 #include "program/program.h"
 
 namespace bigru {
-
-// Stands for a size that overflowed, divided by zero or needs an unbound symbol.
-constexpr Index kUnknown = std::numeric_limits<Index>::min();
 
 // An operand in numbers, seen as `vectors` vectors along its last axis. A scalar is one vector of one value.
 struct View {
@@ -45,7 +40,7 @@ struct View {
 struct Resolved {
   bool fits = false;  // if not, a row that gets here has a SHAPE fault, and the rest is unset
   std::vector<View> views;
-  Index value = 0;      // of a Size
+  float value = 0;      // of a Size
   Index parts = 0;      // independent pieces of an operation without weights
   Index part_work = 0;  // as ThreadPool counts it
 };

@@ -2,6 +2,7 @@
 #include "program/ops.h"
 
 #include <algorithm>
+#include <cmath>
 
 #include "cpu/memory.h"
 
@@ -78,7 +79,7 @@ constexpr OpDefinition kExpose{
 constexpr OpDefinition kCheck{
     Op::Check, Runner::Row, 0,
     [](const Signature& s) { return s.operands == 0 && indexes(s.argument, s.program.expressions); },
-    [](const Fitting& v) { return v.expressions[v.instruction.argument] >= 0; }};
+    [](const Fitting& v) { return v.expressions[v.instruction.argument].integer >= 0; }};
 
 // scalar
 constexpr OpDefinition kGuard{Op::Guard, Runner::FaultingRow, 0, takes<1>, fit_scalar};
@@ -93,8 +94,8 @@ constexpr OpDefinition kSize{
     Op::Size, Runner::Row, 1,
     [](const Signature& s) { return s.operands == 1 && indexes(s.argument, s.program.expressions); },
     [](const Fitting& v) {
-      v.resolved.value = v.expressions[v.instruction.argument];
-      return v.resolved.value != kUnknown && fit_scalar(v);
+      v.resolved.value = static_cast<float>(v.expressions[v.instruction.argument].real);
+      return !std::isnan(v.resolved.value) && fit_scalar(v);
     }};
 
 // vector

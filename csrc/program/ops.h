@@ -17,7 +17,7 @@ struct Signature {
 struct Fitting {
   const Program& program;
   const Instruction& instruction;
-  const std::vector<Index>& expressions;  // their values
+  const std::vector<ExpressionValue>& expressions;
   Resolved& resolved;
 
   View& operator[](Index operand) const { return resolved.views[operand]; }

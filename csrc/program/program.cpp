@@ -24,11 +24,12 @@ void expect(bool condition, const char* what) {
 
 void check_expressions(const Program& program) {
   Index known = 0;
-  for (const auto& [kind, left, right] : program.expressions) {
-    expect(at_most(static_cast<Index>(kind), Expression::Kind::Max), "unknown kind of size");
+  for (const Expression& expression : program.expressions) {
+    const auto& [kind, left, right] = expression;
+    expect(at_most(static_cast<Index>(kind), Expression::Kind::Eq), "unknown kind of size");
     if (kind == Expression::Kind::Symbol) {
       expect(left >= 0 && left < program.symbols, "unknown symbol");
-    } else if (kind != Expression::Kind::Number) {
+    } else if (expression.has_operands()) {
       expect(left >= 0 && left < known && right >= 0 && right < known, "a size refers to a later one");
     }
     ++known;

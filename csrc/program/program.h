@@ -6,18 +6,12 @@
 #include <string>
 #include <vector>
 
-#include "cpu/kernels/kernels.h"
+#include "program/expression.h"
 
 namespace bigru {
 
 constexpr int kMaxRank = 6;
 constexpr Index kMaxExact = Index{1} << 24;  // ids are held as float32
-
-// A number, a symbol, or two earlier expressions combined. Division rounds down.
-struct Expression {
-  enum class Kind { Number, Symbol, Add, Mul, Div, Min, Max } kind;
-  Index left, right;
-};
 
 enum class Space {
   Constant,  // the engine's; such a buffer's `size` is the index of its array

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from ..._plan.graph import Node
-from ..._plan.sizes import Dim, Size
+from ..._plan.sizes import Dim, Real, Size
 from ..pytorch.extents import Extents, size_for
 
 SHORTEST = 8
@@ -35,7 +35,7 @@ class Dims:
         axes = (dim for node in nodes for x in (node, *node.inputs) for dim in x.shape)
         others = (dim for node in nodes for dim in (*node.attrs.get("start", ()), node.attrs.get("dim")))
         self.axes = [dim for dim in dict.fromkeys(axes) if isinstance(dim, Size)]
-        self.all = [dim for dim in dict.fromkeys([*self.axes, *others]) if isinstance(dim, Size)]
+        self.all = [dim for dim in dict.fromkeys([*self.axes, *others]) if isinstance(dim, (Size, Real))]
 
     def bucket_of(self, extents: Extents) -> Bucket:
         # Rounding the symbols, not the sizes, keeps sums such as `context + length` exact.
@@ -61,7 +61,7 @@ class BucketedExtents(Extents):
     def __init__(self, dims: Dims, shape: Bucket, table: Tensor) -> None:
         super().__init__(np.empty((shape.rows, 0), np.int64), table.device)
         self._padded: dict[Dim, int] = dict(zip(dims.axes, shape.padded))
-        self._tensors: dict[Dim, Tensor] = dict(zip(dims.all, table))
+        self._tensors: dict[Dim | Real, Tensor] = dict(zip(dims.all, table))
 
     def padded(self, dim: Dim) -> int:
         return dim if isinstance(dim, int) else self._padded[dim]
@@ -69,5 +69,5 @@ class BucketedExtents(Extents):
     def common(self, dim: Dim) -> int | None:
         return dim if isinstance(dim, int) else None
 
-    def tensor(self, dim: Dim) -> Tensor:
+    def tensor(self, dim: Dim | Real) -> Tensor:
         return super().tensor(dim) if isinstance(dim, int) else self._tensors[dim]

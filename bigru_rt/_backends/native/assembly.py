@@ -9,7 +9,7 @@ import numpy as np
 
 from ..._plan.graph import Node, Plan
 from ..._plan.ops import HostCall, require
-from ..._plan.sizes import Atom, Dim
+from ..._plan.sizes import Atom, Dim, Number, Real
 from .lowering import Lowered, lower
 from .program import EXPRESSIONS, HostFunction, Instruction, Op, Operand, Program, Section, Space
 from .sections import Call
@@ -41,7 +41,11 @@ class _Assembler:
             return self._expression("symbol", atom.left)
         return self._expression(atom.kind, self.size(atom.left), self.size(atom.right))
 
-    def size(self, dim: Dim) -> int:
+    def size(self, dim: Number) -> int:
+        if isinstance(dim, Real):
+            return self._expression(f"real {dim.fn}", *map(self.size, dim.operands))
+        if isinstance(dim, float):
+            return self._expression("float", int(np.float64(dim).view(np.int64)))
         if isinstance(dim, int):
             return self._expression("number", dim)
         if dim not in self._sizes:

@@ -75,7 +75,7 @@ def _one_call(section: SectionBuilder, node: Node, *operands: Strided) -> Stride
     return call.operands[0]
 
 
-_FIELDS = {"bool": "argument", "int": "argument", "Dim": "size", "float": "number", "str": "label"}
+_FIELDS = {"bool": "argument", "int": "argument", "Number": "size", "float": "number", "str": "label"}
 
 
 @lowers("concat")

@@ -9,9 +9,11 @@ from typing import NamedTuple
 import numpy as np
 
 from ..._plan.ops import BINARY, UNARY
+from ..._plan.sizes import REAL_FUNCTIONS
 
 FUNCTIONS = ("none", *UNARY, *BINARY, "where")
-EXPRESSIONS = ("number", "symbol", "add", "mul", "div", "min", "max")
+EXPRESSIONS: tuple[str, ...] = ("number", "symbol", "add", "mul", "div", "min", "max", "int", "float")
+EXPRESSIONS += tuple(f"real {fn}" for fn in REAL_FUNCTIONS)
 PRECISIONS = ("float32", "bfloat16", "int8")
 
 HostFunction = Callable[[list[np.ndarray], list[int]], np.ndarray | None]

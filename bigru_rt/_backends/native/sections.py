@@ -11,7 +11,7 @@ import numpy as np
 
 from ..._plan.graph import Node
 from ..._plan.ops import require
-from ..._plan.sizes import Dim, Shape, minimum, product
+from ..._plan.sizes import Dim, Number, Shape, minimum, product
 from .program import ALWAYS, FUNCTIONS, Op, Space
 from .strides import Buffer, Strided, dense_strides, keeps_order
 
@@ -36,7 +36,7 @@ class Call:
     operands: Sequence[Strided]
     node: Node | None = None
     argument: int = 0
-    size: Dim | None = None  # the argument, where that is an expression
+    size: Number | None = None  # the argument, where that is an expression
     weights: Sequence[Node] = ()
     number: float = 0.0
     label: str = ""

@@ -10,18 +10,21 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..._plan.sizes import Dim, Shape, evaluate
+from ..._plan.sizes import Dim, Real, Shape, evaluate, evaluate_real
 from .tensors import along, upload
 
 T = TypeVar("T")
-UNDEFINED = -(2**40)  # stands for a size that divides by zero
+UNDEFINED = -(2**40)  # stands for a size that has no value
 
 
 @functools.lru_cache(maxsize=1 << 14)
-def size_for(dim: Dim, symbols: tuple[int, ...]) -> int:
+def size_for(dim: Dim | Real, symbols: tuple[int, ...]) -> int:
+    """A Real gives the bits of its float64, so that it can travel to a device among the sizes."""
     try:
+        if isinstance(dim, Real):
+            return int(np.float64(evaluate_real(dim, symbols)).view(np.int64))
         return evaluate(dim, symbols)
-    except ZeroDivisionError:
+    except ArithmeticError:
         return UNDEFINED
 
 
@@ -43,7 +46,7 @@ class Extents:
         """Some of the rows, padded as the whole batch is."""
         return Extents(self.symbols[rows], self.device, self._parent or self)
 
-    def sizes(self, dim: Dim) -> list[int]:
+    def sizes(self, dim: Dim | Real) -> list[int]:
         rows = self.memo("rows", lambda: [tuple(row) for row in self.symbols.tolist()])
         return self.memo(("sizes", dim), lambda: [size_for(dim, row) for row in rows])
 
@@ -67,7 +70,7 @@ class Extents:
         """Whether no row has padding along an axis of this size."""
         return self.common(dim) == self.padded(dim)
 
-    def tensor(self, dim: Dim) -> Tensor:
+    def tensor(self, dim: Dim | Real) -> Tensor:
         """Each row's size, int64 [rows]."""
         if isinstance(dim, int):
             return torch.full((self.rows,), dim, dtype=torch.int64, device=self.device)

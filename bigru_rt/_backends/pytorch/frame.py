@@ -15,7 +15,7 @@ from torch.nn import functional as F
 
 from ..._plan.definitions import Kind
 from ..._plan.graph import Node
-from ..._plan.sizes import Dim
+from ..._plan.sizes import Dim, Real
 from . import arithmetic, layout
 from .extents import Extents
 from .faults import FaultLog
@@ -68,7 +68,8 @@ class Frame:
         return torch.zeros(shape, dtype=torch.float32, device=self.program.device)
 
     def _size(self, node: Node) -> Tensor:
-        return self.extents.tensor(node["dim"]).float()
+        values = self.extents.tensor(node["dim"])
+        return (values.view(torch.float64) if isinstance(node["dim"], Real) else values).float()
 
     def _iota(self, node: Node) -> Tensor:
         return self.extents.positions(node.shape[0]).float().expand(self.extents.rows, -1)

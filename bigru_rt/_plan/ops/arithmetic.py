@@ -17,12 +17,12 @@ UNARY: dict[str, Callable[..., np.ndarray]] = {
     "neg": np.negative, "abs": np.abs, "exp": np.exp, "expm1": np.expm1, "log": np.log, "log1p": np.log1p,
     "sqrt": np.sqrt, "tanh": np.tanh, "sigmoid": lambda x: 1 / (1 + np.exp(-x)),
     "relu": lambda x: np.maximum(x, 0), "erf": np.vectorize(math.erf, otypes=[float]), "sin": np.sin,
-    "cos": np.cos, "floor": np.floor, "trunc": np.trunc, "round": np.rint,
+    "cos": np.cos, "floor": np.floor, "trunc": np.trunc, "round": np.rint, "log2": np.log2,
 }  # fmt: skip
 BINARY: dict[str, Callable[..., np.ndarray]] = {
     "add": np.add, "sub": np.subtract, "mul": np.multiply, "div": np.divide, "pow": np.power,
     "min": np.minimum, "max": np.maximum, "eq": np.equal, "ne": np.not_equal, "lt": np.less,
-    "le": np.less_equal,
+    "le": np.less_equal, "fmod": np.fmod,
 }  # fmt: skip
 FUNCTIONS: dict[str, Callable[..., np.ndarray]] = {"none": lambda x: x, **UNARY, **BINARY, "where": np.where}
 ARITY = {**dict.fromkeys(UNARY, 1), **dict.fromkeys(BINARY, 2), "where": 3}

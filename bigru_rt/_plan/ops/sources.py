@@ -9,7 +9,7 @@ import numpy as np
 
 from ..definitions import Kind, operation
 from ..graph import Node
-from ..sizes import Dim, Shape
+from ..sizes import Dim, Number, Real, Shape, Size
 from .nodes import new_node, require, unlisted
 
 HostCall = Callable[[list[np.ndarray], Sequence[int]], np.ndarray]
@@ -45,9 +45,9 @@ def const(value: Any) -> Node:
 
 
 @operation(lambda dim: dim, kind=Kind.OPAQUE, describe=unlisted)
-def size(dim: Dim) -> Node:
-    """A run-time size as a scalar."""
-    return const(dim) if isinstance(dim, int) else new_node("size", (), (), dim=dim)
+def size(dim: Number) -> Node:
+    """A run-time size or a Real as a scalar, rounded once. The row is faulted where it has no value."""
+    return new_node("size", (), (), dim=dim) if isinstance(dim, (Size, Real)) else const(dim)
 
 
 @operation(lambda shape: np.arange(*shape))

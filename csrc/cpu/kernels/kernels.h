@@ -10,8 +10,8 @@ using Index = std::int64_t;
 
 // clang-format off
 enum class Function {
-  Copy, Neg, Abs, Exp, Expm1, Log, Log1p, Sqrt, Tanh, Sigmoid, Relu, Erf, Sin, Cos, Floor, Trunc, Round,
-  Add, Sub, Mul, Div, Pow, Min, Max, Eq, Ne, Lt, Le,
+  Copy, Neg, Abs, Exp, Expm1, Log, Log1p, Sqrt, Tanh, Sigmoid, Relu, Erf, Sin, Cos, Floor, Trunc, Round, Log2,
+  Add, Sub, Mul, Div, Pow, Min, Max, Eq, Ne, Lt, Le, Fmod,
   Where,
 };
 // clang-format on

@@ -38,6 +38,7 @@ void map(Function function, const float* a, const float* b, const float* c, Inde
     case Function::Floor: return scalar([](float x) { return __builtin_floorf(x); });
     case Function::Trunc: return scalar([](float x) { return __builtin_truncf(x); });
     case Function::Round: return scalar([](float x) { return __builtin_rintf(x); });
+    case Function::Log2: return scalar([](float x) { return __builtin_log2f(x); });
     case Function::Add: return binary([](Vec x, Vec y) { return x + y; });
     case Function::Sub: return binary([](Vec x, Vec y) { return x - y; });
     case Function::Mul: return binary([](Vec x, Vec y) { return x * y; });
@@ -51,6 +52,9 @@ void map(Function function, const float* a, const float* b, const float* c, Inde
     // clang-format on
     case Function::Pow:
       for (Index i = 0; i < n; ++i) out[i] = b[i] == 2 ? a[i] * a[i] : __builtin_powf(a[i], b[i]);
+      return;
+    case Function::Fmod:
+      for (Index i = 0; i < n; ++i) out[i] = __builtin_fmodf(a[i], b[i]);
       return;
     case Function::Where:
       return each_vector(n, [&](Index i, Index left) {
