@@ -32,14 +32,44 @@ class _Function(nn.Module):
         return tuple(self.function(*inputs))
 
 
-def export(pieces: dict[str, Any], job: Job, folder: Path) -> Graphs:
-    request = job.requests[0]
-    modules, begin = modules_of(pieces, request.row(0).inputs), start_of(pieces)
-    inputs = [torch.tensor(x) for x in request.inputs]
+class Exporter:
+    """A model's start and step as functions of flat tensors. Use it without gradients."""
 
-    def written(name: str, function: Callable[..., Any], example: Sequence[Tensor]) -> Path:
-        path, names = folder / f"{name}.onnx", [f"input_{k}" for k in range(len(example))]
-        module = _Function(function, modules).eval()
+    def __init__(self, pieces: dict[str, Any], job: Job, folder: Path) -> None:
+        request = job.requests[0]
+        self._pieces, self._folder = pieces, folder
+        self._modules = modules_of(pieces, request.row(0).inputs)
+        self.inputs = [torch.tensor(x) for x in request.inputs]
+        if not job.new_tokens:
+            return
+        self._nest, self.token = start_of(pieces)(*self.inputs), torch.from_numpy(job.prefix(request)[0])
+        before = tensors_in(self._nest)
+        self.state = [x.clone() for x in before]
+        _, *after = self._whole_step(self.token, *self.state)
+        if [x.shape for x in after] != [x.shape for x in before]:
+            raise ValueError("the state changes its shape from step to step")
+        # What a step hands on untouched, such as the encoder's output, is not copied out of the graph.
+        self.carried = tuple(
+            k for k, x in enumerate(after) if x is not self.state[k] or not x.equal(before[k])
+        )
+
+    def start(self, *inputs: Tensor) -> list[Tensor]:
+        return tensors_in(start_of(self._pieces)(*inputs))
+
+    def _whole_step(self, token: Tensor, *state: Tensor) -> list[Tensor]:
+        given = iter(state)
+        nest = map_nest(self._nest, lambda x: next(given) if isinstance(x, Tensor) else x, _Forgetful(), True)
+        scores, after = self._pieces["step"](token, nest)
+        return [as_logits(self._pieces, scores), *tensors_in(after)]
+
+    def step(self, token: Tensor, *state: Tensor) -> list[Tensor]:
+        """The logits, and the carried part of the state."""
+        logits, *after = self._whole_step(token, *state)
+        return [logits, *(after[k] for k in self.carried)]
+
+    def written(self, name: str, function: Callable[..., Any], example: Sequence[Tensor]) -> Path:
+        path, names = self._folder / f"{name}.onnx", [f"input_{k}" for k in range(len(example))]
+        module = _Function(function, self._modules).eval()
         # A failed export prints its whole graph.
         with (
             warnings.catch_warnings(action="ignore"),
@@ -50,31 +80,15 @@ def export(pieces: dict[str, Any], job: Job, folder: Path) -> Graphs:
             torch.onnx.export(module, tuple(example), str(path), input_names=names, dynamo=False)
         return path
 
+
+def export(pieces: dict[str, Any], job: Job, folder: Path) -> Graphs:
     with torch.no_grad():
-        start = written("start", lambda *given: tensors_in(begin(*given)), inputs)
+        exporter = Exporter(pieces, job, folder)
+        start = exporter.written("start", exporter.start, exporter.inputs)
         if not job.new_tokens:
             return Graphs(start)
-        state, token = begin(*inputs), torch.from_numpy(job.prefix(request)[0])
-        before = tensors_in(state)
-
-        def flat_step(token: Tensor, *flat: Tensor) -> list[Tensor]:
-            given = iter(flat)
-            nest = map_nest(state, lambda x: next(given) if isinstance(x, Tensor) else x, _Forgetful(), True)
-            scores, after = pieces["step"](token, nest)
-            return [as_logits(pieces, scores), *tensors_in(after)]
-
-        separate = [x.clone() for x in before]
-        _, *after = flat_step(token, *separate)
-        if [x.shape for x in after] != [x.shape for x in before]:
-            raise ValueError("the state changes its shape from step to step")
-        # What a step hands on untouched, such as the encoder's output, is not copied out of the graph.
-        carried = tuple(k for k, x in enumerate(after) if x is not separate[k] or not x.equal(before[k]))
-
-        def changes(*given: Tensor) -> list[Tensor]:
-            logits, *flat = flat_step(*given)
-            return [logits, *(flat[k] for k in carried)]
-
-        return Graphs(start, written("step", changes, [token, *separate]), carried)
+        step = exporter.written("step", exporter.step, [exporter.token, *exporter.state])
+        return Graphs(start, step, exporter.carried)
 
 
 class _Forgetful(dict[int, Any]):

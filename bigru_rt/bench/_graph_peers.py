@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import os
 import sys
 from collections.abc import Callable, Sequence
@@ -10,6 +11,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from ._job import Job, Request, Runner
 from ._peer_loop import Stepper
 
 Graph = Callable[[Sequence[np.ndarray]], Sequence[np.ndarray]]
@@ -38,7 +40,28 @@ class GraphRunner(Stepper):
         return logits, state
 
 
-def _place(name: str) -> int:
+class LoopGraphs(NamedTuple):
+    """(*inputs, prefix [tokens, rows], the number of new tokens) -> the new tokens [steps, rows]"""
+
+    greedy: Path
+    sampling: Path  # with the job's settings
+
+
+class LoopRunner:
+    """It cannot stream."""
+
+    def __init__(self, graphs: LoopGraphs, load: Callable[[Path], Graph]) -> None:
+        self._graphs, self._load = graphs, functools.cache(load)
+
+    def activate(self) -> None:
+        pass
+
+    def run(self, job: Job, request: Request) -> np.ndarray:
+        graph = self._load(self._graphs.sampling if job.sampling else self._graphs.greedy)
+        return graph((*request.inputs, np.array(job.prefix(request)), np.array(job.new_tokens)))[0].T
+
+
+def argument_of(name: str) -> int:
     """Which argument an input is. The exporter drops those that a graph does not read."""
     return int(name.removeprefix("input_").partition(".")[0])
 
@@ -51,7 +74,7 @@ def import_onnxruntime() -> Any:
     return onnxruntime
 
 
-def open_onnxruntime(graphs: Graphs, threads: int) -> GraphRunner:
+def open_onnxruntime(graphs: Graphs | LoopGraphs, threads: int) -> Runner:
     onnxruntime = import_onnxruntime()
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = threads
@@ -59,11 +82,11 @@ def open_onnxruntime(graphs: Graphs, threads: int) -> GraphRunner:
 
     def load(path: Path) -> Graph:
         session = onnxruntime.InferenceSession(path, options, providers=["CPUExecutionProvider"])
-        places = [(each.name, _place(each.name)) for each in session.get_inputs()]
+        places = [(each.name, argument_of(each.name)) for each in session.get_inputs()]
         outputs = [each.name for each in session.get_outputs()]
         return lambda given: session.run(outputs, {name: given[k] for name, k in places})
 
-    return GraphRunner(graphs, load)
+    return LoopRunner(graphs, load) if isinstance(graphs, LoopGraphs) else GraphRunner(graphs, load)
 
 
 def open_openvino(graphs: Graphs, threads: int) -> GraphRunner:
@@ -80,7 +103,7 @@ def open_openvino(graphs: Graphs, threads: int) -> GraphRunner:
 
     def load(path: Path) -> Graph:
         model = core.compile_model(str(path), "CPU", settings)
-        places = [_place(next(n for n in each.names if n.startswith("input_"))) for each in model.inputs]
+        places = [argument_of(next(n for n in each.names if n.startswith("input_"))) for each in model.inputs]
         request = model.create_infer_request()
         return lambda given: request.infer([given[k] for k in places], share_inputs=True).to_tuple()
 

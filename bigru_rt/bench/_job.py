@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol, runtime_checkable
 
 import numpy as np
 
@@ -55,6 +55,9 @@ class Runner(Protocol):
     def run(self, job: Job, request: Request) -> Any:
         """The new tokens [rows, new_tokens], or a forward pass's outputs."""
 
+
+@runtime_checkable
+class Streamer(Protocol):
     def stream(self, job: Job, request: Request) -> Iterator[Any]:
         """Yields once for each step."""
 

@@ -7,6 +7,7 @@ import itertools
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from . import _export
 from ._eager import Eager, open_eager
@@ -68,10 +69,15 @@ def peers(subject: Subject, options: Options, job: Job, case: Case, folder: Path
     for peer in options.peers:
         if peer == "pytorch":
             yield from _eager(subject, options, job)
-        elif "cpu" in options.device:
+        elif "cpu" in options.device and (job.new_tokens or peer != "onnxruntime-loop"):
             engine, precision = peer.removesuffix("-int8"), "int8" if peer.endswith("-int8") else "float32"
             try:
-                graphs = _int8(exported(), case) if precision == "int8" else exported()
+                if peer == "onnxruntime-loop":
+                    from ._loop_export import export_loop  # it imports onnx
+
+                    graphs: Any = export_loop(subject.pieces, job, folder)
+                else:
+                    graphs = _int8(exported(), case) if precision == "int8" else exported()
             except Exception as error:
                 case.results.append(Result(engine, precision, "cpu", None, f"cannot export: {brief(error)}"))
                 continue

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from typing import Any
 
 import torch
@@ -84,20 +85,95 @@ class SentenceEncoder(nn.Module):
         return nn.functional.normalize(states.mean(dim=1), dim=1)
 
 
-_KINDS = {
-    kind.__name__: kind for kind in (Transducer, AttentionDecoder, StackedLanguageModel, SentenceEncoder)
-}
+class LstmDecoder(nn.Module):
+    """Two BiLSTM layers encode; an LSTM decodes, and attends with dot products."""
+
+    def __init__(self, vocabulary: int, width: int, hidden: int) -> None:
+        super().__init__()
+        self.table = nn.Embedding(vocabulary, width)
+        self.reader = nn.LSTM(width, hidden // 2, num_layers=2, batch_first=True, bidirectional=True)
+        self.writer = nn.LSTM(width, hidden, batch_first=True)
+        self.combine, self.head = nn.Linear(2 * hidden, hidden), nn.Linear(hidden, vocabulary)
+
+    def start(self, source: Tensor) -> dict[str, Tensor]:
+        values, finals = self.reader(self.table(source))
+        hidden, cell = (torch.cat((final[2:3], final[3:4]), dim=2) for final in finals)
+        return {"hidden": hidden, "cell": cell, "values": values}
+
+    def step(self, token: Tensor, state: dict[str, Tensor]) -> tuple[Tensor, dict[str, Tensor]]:
+        top, (hidden, cell) = self.writer(self.table(token)[:, None], (state["hidden"], state["cell"]))
+        weights = torch.softmax(torch.bmm(top, state["values"].permute(0, 2, 1)), dim=2)
+        features = torch.cat((top, torch.bmm(weights, state["values"])), dim=2).squeeze(1)
+        return self.head(torch.tanh(self.combine(features))), {**state, "hidden": hidden, "cell": cell}
+
+
+class SequenceLabeller(nn.Module):
+    def __init__(self, vocabulary: int, width: int, hidden: int, labels: int) -> None:
+        super().__init__()
+        self.table = nn.Embedding(vocabulary, width)
+        self.reader = nn.LSTM(width, hidden, batch_first=True, bidirectional=True)
+        self.head = nn.Linear(2 * hidden, labels)
+
+    def forward(self, tokens: Tensor) -> Tensor:
+        states, _ = self.reader(self.table(tokens))
+        return self.head(states)
+
+
+class TextLineRecogniser(nn.Module):
+    """Reads a grey image as columns, [rows, width, height], and scores characters for every fourth one."""
+
+    def __init__(self, height: int, hidden: int, characters: int) -> None:
+        super().__init__()
+        channels = (1, 32, 64, 128, 128)
+        self.blocks = nn.Sequential()
+        for k, (inputs, outputs) in enumerate(itertools.pairwise(channels)):
+            pool = nn.MaxPool2d((2, 2) if k < 2 else (2, 1))
+            window = nn.Conv2d(inputs, outputs, kernel_size=3, padding=1)
+            self.blocks.append(nn.Sequential(window, nn.BatchNorm2d(outputs), nn.ReLU(), pool))
+        features = channels[-1] * (height // 2 ** len(self.blocks))
+        self.stack = nn.GRU(features, hidden, num_layers=2, batch_first=True, bidirectional=True)
+        self.head = nn.Linear(2 * hidden, characters)
+
+    def forward(self, columns: Tensor) -> Tensor:
+        maps = self.blocks(columns.permute(0, 2, 1)[:, None])
+        states, _ = self.stack(maps.permute(0, 3, 1, 2).flatten(2))
+        return torch.log_softmax(self.head(states), dim=2)
+
+
+class EventDetector(nn.Module):
+    def __init__(self, channels: int, hidden: int) -> None:
+        super().__init__()
+        self.reader = nn.GRU(channels, hidden, batch_first=True)
+        self.head = nn.Linear(hidden, 1)
+
+    def forward(self, samples: Tensor) -> Tensor:
+        states, _ = self.reader(samples)
+        return torch.sigmoid(self.head(states))
+
+
+class NextItemRanker(nn.Module):
+    def __init__(self, items: int, width: int, hidden: int, best: int) -> None:
+        super().__init__()
+        self.table = nn.Embedding(items, width)
+        self.reader = nn.GRU(width, hidden, batch_first=True)
+        self.head, self.best = nn.Linear(hidden, items), best
+
+    def forward(self, history: Tensor) -> Tensor:
+        _, final = self.reader(self.table(history))
+        _, items = torch.topk(self.head(final.squeeze(0)), self.best)
+        return items
 
 
 def build(kind: str, sizes: tuple[int, ...], length: int) -> dict[str, Any]:
-    """What a user's factory would return."""
+    """What a user's factory would return. The first size is the number of input tokens or features."""
     with torch.random.fork_rng(devices=[]):
         torch.manual_seed(0)
-        model = _KINDS[kind](*sizes).requires_grad_(False)
-        example = (torch.randint(sizes[0], (1, length)),)
-    for layer in model.children():
-        for weight in () if isinstance(layer, nn.Embedding) else layer.parameters():
+        model = globals()[kind](*sizes).eval().requires_grad_(False)
+        takes_tokens = any(isinstance(layer, nn.Embedding) for layer in model.children())
+        example = torch.randint(sizes[0], (1, length)) if takes_tokens else torch.randn(1, length, sizes[0])
+    for layer in model.modules():
+        for weight in () if isinstance(layer, (nn.Embedding, nn.BatchNorm2d)) else layer.parameters(False):
             weight.mul_(_GAIN)
-    if isinstance(model, SentenceEncoder):
-        return {"forward": model, "example": example}
-    return {"start": model.start, "step": model.step, "example": example, "bos_id": 1}
+    if not hasattr(model, "step"):
+        return {"forward": model, "example": (example,)}
+    return {"start": model.start, "step": model.step, "example": (example,), "bos_id": 1}

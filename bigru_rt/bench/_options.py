@@ -19,10 +19,11 @@ PROGRAM = "python -m bigru_rt.bench"
 PEER_NEEDS = {
     "pytorch": (),
     "onnxruntime": ("onnxruntime", "onnx"),
+    "onnxruntime-loop": ("onnxruntime", "onnx"),
     "openvino": ("openvino", "onnx"),
     "onnxruntime-int8": ("onnxruntime", "onnx"),
 }
-_USUAL_PEERS = ("pytorch", "onnxruntime", "openvino")
+_USUAL_PEERS = ("pytorch", "onnxruntime", "onnxruntime-loop", "openvino")
 _QUICK_SHAPES = ("g2p", "small", "embed")
 _PLOT_FORMATS = (".png", ".svg", ".pdf")
 
@@ -73,7 +74,8 @@ def _parser() -> argparse.ArgumentParser:
         PROGRAM,
         usage="%(prog)s [MODEL ...] [options]",
         description="Check and time bigru_rt beside other engines on this machine.",
-        epilog="built-in shapes:\n" + "\n".join(f"  {name:7}{shape.about}" for name, shape in SHAPES.items()),
+        epilog="built-in shapes:\n"
+        + "\n".join(f"  {name:11}{shape.about}" for name, shape in SHAPES.items()),
         formatter_class=argparse.RawDescriptionHelpFormatter,
     )
     parser.add_argument(
@@ -103,7 +105,7 @@ def _parser() -> argparse.ArgumentParser:
         nargs="+",
         choices=[*PEER_NEEDS, "none"],
         metavar="PEER",
-        help=f"{', '.join(PEER_NEEDS)} or none (default: the first three, where installed)",
+        help=f"{', '.join(PEER_NEEDS)} or none (default: the first four, where installed)",
     )
     add = parser.add_argument_group("the request").add_argument
     add("--inputs", metavar="FILE", help="the model's inputs, from numpy.savez")

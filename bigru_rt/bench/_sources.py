@@ -33,6 +33,14 @@ SHAPES = {
         "3 GRU layers, 64 rows", "StackedLanguageModel", (96, 128, 512, 3), 64, 2, 32, {"temperature": 1.0}
     ),
     "embed": Shape("2 BiGRU layers, no decoding", "SentenceEncoder", (16000, 128, 256, 2), 1, 48, 0),
+    "lstm": Shape("BiLSTM encoder, LSTM decoder with attention", "LstmDecoder", _SMALL, 1, 32, 32, _CHAT),
+    "tagger": Shape("BiLSTM, 17 labels a word", "SequenceLabeller", (20000, 100, 256, 17), 1, 32, 0),
+    "ocr": Shape("4 convolutions and 2 BiGRU layers", "TextLineRecogniser", (32, 128, 80), 1, 256, 0),
+    "corpus": Shape("embed, with 64 rows", "SentenceEncoder", (16000, 128, 256, 2), 64, 48, 0),
+    "sensor": Shape("a tiny GRU over a long signal", "EventDetector", (6, 32), 1, 4000, 0),
+    "recommend": Shape(
+        "GRU, the best 20 of 100,000 items", "NextItemRanker", (100_000, 64, 128, 20), 1, 12, 0
+    ),
 }
 _DECODER_KEYS = {"start", "step", "example"}
 _OPTIONAL_DECODER_KEYS = {"bos_id", "eos_id", "pad_id", "scores", "prompt"}

@@ -14,7 +14,7 @@ from dataclasses import dataclass, field, replace
 
 import numpy as np
 
-from ._job import Job, Runner
+from ._job import Job, Runner, Streamer
 from ._results import Timing
 
 FEWEST_FOR_P99 = 100
@@ -76,12 +76,12 @@ class Samples:
             self.requests += _whole(runner, job, seconds / 2 if job.new_tokens else seconds)
             if job.new_tokens > 1:
                 self.one_token_requests += _whole(runner, replace(job, new_tokens=1), seconds / 10)
-            if job.new_tokens:
+            if job.new_tokens and isinstance(runner, Streamer):
                 self._stream(runner, job, seconds * 0.4, fewest_gaps if job.new_tokens > 1 else 0)
         finally:
             gc.enable()
 
-    def _stream(self, runner: Runner, job: Job, seconds: float, fewest_gaps: int) -> None:
+    def _stream(self, runner: Streamer, job: Job, seconds: float, fewest_gaps: int) -> None:
         deadline, wanted = time.perf_counter() + seconds, len(self.gaps) + fewest_gaps
         for request in itertools.cycle(job.requests):
             begin = time.perf_counter()

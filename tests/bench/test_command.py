@@ -45,7 +45,7 @@ def test_a_built_in_shape_gets_every_figure(bench):
 @needs("onnx", "onnxruntime", "openvino")
 @pytest.mark.parametrize("factory", ["decoder", "encoder", "language_model"])
 def test_every_peer_runs_a_users_model(bench, factories, factory):
-    peers = ["pytorch", "onnxruntime", "openvino", "onnxruntime-int8"]
+    peers = ["pytorch", "onnxruntime", "onnxruntime-loop", "openvino", "onnxruntime-int8"]
     status, report, out, _ = bench(
         f"{factories}:{factory}",
         "--peers",
@@ -59,7 +59,7 @@ def test_every_peer_runs_a_users_model(bench, factories, factory):
     )
     (case,) = report["cases"]
     assert status == 0 and json.loads(out) == report
-    assert [result["error"] for result in case["results"]] == [None] * 6
+    assert [result["error"] for result in case["results"]] == [None] * (6 if factory == "encoder" else 7)
     assert case["speedups"][1]["over"] == "onnxruntime int8"
     check = by_engine(case)["bigru_rt", "int8"]["check"]
     assert 0 < check["relative_error"] < 0.1 if factory == "encoder" else check["token_agreement"] > 0.5

@@ -10,10 +10,13 @@ from torch.utils.flop_counter import FlopCounterMode
 
 import bigru_rt
 from bigru_rt.bench import _memory, _ours
+from bigru_rt.bench._check import Checker
+from bigru_rt.bench._eager import Eager
 from bigru_rt.bench._job import Job, Request
-from bigru_rt.bench._models import AttentionDecoder
+from bigru_rt.bench._models import AttentionDecoder, build
 from bigru_rt.bench._peer_loop import Sampler
 from bigru_rt.bench._shares import flops_of_row
+from bigru_rt.bench._sources import SHAPES
 from bigru_rt.bench._table import figure
 from bigru_rt.bench._timing import Samples
 
@@ -78,3 +81,27 @@ def test_a_summary_of_known_samples():
 def test_figures_stay_short():
     values = [None, 0, 0.01234, 1.234, 123.4, 12345, 123456, 1234567]
     assert [*map(figure, values)] == ["-", "0", "0.012", "1.23", "123", "12345", "123k", "1.23M"]
+
+
+@pytest.mark.parametrize("settings", [{"temperature": 0.7}, {"temperature": 2, "top_k": 5, "top_p": 0.8}])
+def test_the_whole_loop_peer_samples_and_penalises_as_we_do(settings, tmp_path):
+    pytest.importorskip("onnx")
+    pytest.importorskip("onnxruntime")
+    from bigru_rt.bench._graph_peers import open_onnxruntime
+    from bigru_rt.bench._loop_export import export_loop
+
+    pieces = build("Transducer", (9, 12, 8), 3)
+    request = Request((pieces["example"][0].numpy().repeat(4000, 0),), prompt=np.full((4000, 2), [4, 7]))
+    job = Job([request], 3, 3, 1, settings | {"presence_penalty": 1.5, "frequency_penalty": 0.5})
+    runners = open_onnxruntime(export_loop(pieces, job, tmp_path), 1), _ours.OurRunner(_ours.compiled(pieces))
+    theirs, ours = (runner.run(job, request) for runner in runners)
+    for measure in (lambda tokens: np.eye(12)[tokens].mean(0), lambda tokens: (np.diff(tokens) == 0).mean()):
+        np.testing.assert_allclose(measure(theirs), measure(ours), atol=0.06)
+
+
+@pytest.mark.parametrize("name", ["lstm", "tagger", "ocr", "sensor"])
+def test_a_built_in_shape_compiles_to_its_own_result(name):
+    shape = SHAPES[name]
+    pieces = build(shape.kind, shape.sizes, 16)
+    job = Job([Request((pieces["example"][0].numpy(),))], 16, min(shape.new_tokens, 4), 1, {})
+    assert Checker(Eager(pieces, 1), job)(_ours.OurRunner(_ours.compiled(pieces, device="cpu")), True).passed
