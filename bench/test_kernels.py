@@ -38,14 +38,16 @@ def test_linear(time_forward, lines, precision):
 @pytest.mark.parametrize("lines", [1, 64])
 def test_gru_step(time_forward, lines, precision):
     x = ops.given((N, 512), 0)
-    step = ops.gru_step(full(0, N, 1536), x, weight(0, 1536, 512), weight(1, 1536), x, weight(2, 1536, 512))
+    step = ops.recurrent_step(
+        full(0, N, 1536), x, weight(0, 1536, 512), weight(1, 1536), x, weight(2, 1536, 512)
+    )
     time_forward(x, step, lines, precision)
 
 
-@pytest.mark.parametrize("ways", [1, 2])
-def test_gru_sequence(time_forward, ways):
+@pytest.mark.parametrize("directions", [1, 2])
+def test_gru_sequence(time_forward, directions):
     x = ops.given((N, 128), 0)
-    time_forward(x, plans.gru_layer(0, x, 256, ways), 48)
+    time_forward(x, plans.recurrent_layer(0, x, 256, directions), 48)
 
 
 def test_convolution(time_forward):

@@ -16,7 +16,7 @@ from .._oom import is_out_of_memory
 from .._plan.graph import Plan
 from .settings import count
 
-_PRECISIONS = ("float32", "bfloat16", "float16", "int8")
+_PRECISIONS = ("float32", "bfloat16", "bfloat16_dot", "float16", "int8")
 _MOST_THREADS = 1024
 OUT_OF_MEMORY = "the GPU ran out of memory; running on the CPU until to('cuda')"
 

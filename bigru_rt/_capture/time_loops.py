@@ -26,7 +26,7 @@ class _Uneven(Exception):
 def _chain(last: Node) -> Run:
     """The GRU steps with the same weights that lead up to this one, earliest first."""
     chain = [last]
-    while (before := chain[-1].inputs[1]).op == "gru_step" and before.inputs[2:] == last.inputs[2:]:
+    while (before := chain[-1].inputs[1]).op == last.op and before.inputs[2:] == last.inputs[2:]:
         chain.append(before)
     return tuple(reversed(chain))
 
@@ -47,7 +47,7 @@ class TimeLoops:
 
     def final_state(self, node: Node) -> Node | None:
         """The last of a GRU's steps over all positions, as the end of one sequence."""
-        sequence = self.stacked(_chain(node)) if node.op == "gru_step" else None
+        sequence = self.stacked(_chain(node)) if node.op == "recurrent_step" else None
         return sequence and build.select(sequence, 0, sequence.shape[0] - 1)
 
     def _stack(self, run: Run) -> Node:
@@ -66,7 +66,7 @@ class TimeLoops:
             return self._view(run, length)
         if len(set(map(signature, run))) > 1:
             raise _Uneven
-        if first.op == "gru_step":
+        if first.op == "recurrent_step":
             return self._recurrence(run, length)
         columns = list(zip(*(node.inputs for node in run)))
         if first.op == "carry":
@@ -102,5 +102,6 @@ class TimeLoops:
             raise _Uneven
         _, hidden, weight, bias = run[0].inputs
         gates = build.move(self._stack(tuple(node.inputs[0] for node in run)), 0, -2)
-        sequence = ops.gru_sequence(gates, hidden, build.unsqueeze(weight, 0), build.unsqueeze(bias, 0))
+        weights = build.unsqueeze(weight, 0), build.unsqueeze(bias, 0)
+        sequence = ops.recurrent_sequence(gates, hidden, *weights, **run[0].attrs)
         return build.move(sequence, -2, 0)

@@ -55,7 +55,10 @@ def add_job_arguments(parser: argparse.ArgumentParser, *, has_default_model: boo
     add("-m", "--model", required=not has_default_model, metavar="FILE", help=about)
     add("--device", help="auto, cpu, cuda or cuda:N")
     add("--threads", type=positive, metavar="N")
-    add("--precision", help="of the weights: float32, bfloat16, float16 or int8 (default: as saved)")
+    add(
+        "--precision",
+        help="of the weights: float32, bfloat16, bfloat16_dot, float16 or int8 (default: as saved)",
+    )
     add("--batch-size", type=positive, default=256, metavar="N", help="rows at a time (default: 256)")
 
 

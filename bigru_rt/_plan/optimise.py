@@ -7,21 +7,13 @@ from collections.abc import Hashable
 
 import numpy as np
 
-from . import build, ops, simplify
+from . import build, fuse_convolution, ops, simplify
 from .fuse_attention import fuse_attention
 from .graph import Node, Plan
-from .rewriting import Facts, broadcast_axes, rewrite, scalar_of, value_of
+from .rewriting import Facts, broadcast_axes, is_safe_factor, repeated_vector, rewrite, scalar_of, value_of
 from .sizes import Dim
 
 _LARGEST_TABLE = 2**22  # elements; a step reads one row, so this bounds only memory and load time
-
-
-def _repeated_vector(x: Node, facts: Facts) -> Node | None:
-    """The one constant vector that x repeats along its leading axes."""
-    if not x.rank or not set(range(x.rank - 1)) <= broadcast_axes(x):
-        return None
-    vector = build.arrange(x, [x.rank - 1])
-    return vector if facts.is_constant(vector) else None
 
 
 def _is_plain_linear(node: Node) -> bool:
@@ -35,16 +27,13 @@ def fold_affine(node: Node, facts: Facts) -> Node | None:
     fn = node["fn"]
     for product, other in [node.inputs, node.inputs[::-1]][: 2 if fn in ("add", "mul") else 1]:
         vector = (
-            _repeated_vector(other, facts)
-            if _is_plain_linear(product) and facts.is_private(product)
-            else None
+            repeated_vector(other, facts) if _is_plain_linear(product) and facts.is_private(product) else None
         )
-        if vector is None or _repeated_vector(product.inputs[2], facts) is None:
+        if vector is None or repeated_vector(product.inputs[2], facts) is None:
             continue
         x, weight, addend = product.inputs
         if fn in ("mul", "div"):
-            size = np.abs(value_of(vector))
-            if not ((size > 1e-12) & (size < 1e12)).all():
+            if not is_safe_factor(vector):
                 continue
             weight = build.expand(build.apply(fn, weight, build.unsqueeze(vector, 1)), weight.shape)
         return ops.linear(x, weight, ops.elementwise(addend, other, fn=fn))
@@ -56,7 +45,7 @@ def _one_hot_index(x: Node, facts: Facts) -> Node | None:
         return build.squeeze(x.inputs[1])
     if x.op != "elementwise" or x["fn"] != "eq" or x.rank - 1 not in broadcast_axes(x.inputs[0]):
         return None
-    index, classes = build.arrange(x.inputs[0], range(x.rank - 1)), _repeated_vector(x.inputs[1], facts)
+    index, classes = build.arrange(x.inputs[0], range(x.rank - 1)), repeated_vector(x.inputs[1], facts)
     # Only an index that was checked against the same classes is sure to hit one of them.
     if classes is None or index.op != "gather" or not facts.is_constant(index.inputs[0]):
         return None
@@ -83,13 +72,13 @@ def fold_into_table(node: Node, facts: Facts) -> Node | None:
         ):
             return None
         table, index = looked_up[0].inputs
-        operands = [table if x is looked_up[0] else _repeated_vector(x, facts) for x in node.inputs]
+        operands = [table if x is looked_up[0] else repeated_vector(x, facts) for x in node.inputs]
         known = [build.expand(x, table.shape) for x in operands if x is not None]
         return ops.gather(ops.rebuild(node, known), index) if len(known) == len(operands) else None
     if not _is_plain_linear(node) or not _is_lookup(node.inputs[0], node.shape[-1], facts):
         return None
     x, weight, addend = node.inputs
-    bias, hot = _repeated_vector(addend, facts), _one_hot_index(x, facts)
+    bias, hot = repeated_vector(addend, facts), _one_hot_index(x, facts)
     table = weight["value"].T
     if hot is None:
         table = x.inputs[0]["value"].astype(np.float64) @ table
@@ -138,7 +127,7 @@ def split_linear(node: Node, facts: Facts) -> Node | None:
 
     *cheap, costliest = sorted(groups.values(), key=cost)
     zero, addend = build.full(node.shape, 0), node.inputs[2]
-    is_bias = _repeated_vector(addend, facts) is not None
+    is_bias = repeated_vector(addend, facts) is not None
     terms = [product(group, addend if is_bias and k == 0 else zero) for k, group in enumerate(cheap)]
     total = functools.reduce(functools.partial(ops.elementwise, fn="add"), terms + [addend] * (not is_bias))
     if broadcast_axes(costliest[0][0]):
@@ -154,10 +143,10 @@ def fuse_activation(node: Node, facts: Facts) -> Node | None:
     return ops.construct("linear", product.inputs, node.shape, {"activation": node["fn"]}) if fits else None
 
 
-def fuse_gru_step(node: Node, facts: Facts) -> Node | None:
-    if node.op != "gru_step" or len(node.inputs) != 4:
+def fuse_input_product(node: Node, facts: Facts) -> Node | None:
+    if node.op != "recurrent_step" or len(node.inputs) != 4:
         return None
-    gates, hidden, weight, bias = node.inputs
+    gates, state, weight, bias = node.inputs
     if (
         not _is_plain_linear(gates)
         or not facts.is_private(gates)
@@ -165,10 +154,18 @@ def fuse_gru_step(node: Node, facts: Facts) -> Node | None:
     ):
         return None
     x, input_weight, addend = gates.inputs
-    return ops.gru_step(addend, hidden, weight, bias, x, input_weight)
+    return ops.recurrent_step(addend, state, weight, bias, x, input_weight, cell=node["cell"])
 
 
 def optimise(plan: Plan) -> Plan:
-    plan = rewrite(plan, (*simplify.RULES, fold_affine, split_linear, fold_into_table))
-    plan = rewrite(fuse_attention(plan), (*simplify.RULES, fuse_activation, fuse_gru_step))
+    plan = rewrite(
+        plan, (*simplify.RULES, fold_affine, fuse_convolution.fold_affine, split_linear, fold_into_table)
+    )
+    fusions = (
+        fuse_activation,
+        fuse_input_product,
+        fuse_convolution.fuse_activation,
+        fuse_convolution.fuse_max_pool,
+    )
+    plan = rewrite(fuse_attention(plan), (*simplify.RULES, *fusions))
     return simplify.require_settled(plan)

@@ -8,7 +8,7 @@ from typing import TypeVar
 
 import numpy as np
 
-from . import ops
+from . import build, ops
 from .definitions import Kind
 from .evaluate import evaluate_nodes
 from .graph import Node, Plan, ordered
@@ -93,3 +93,17 @@ def scalar_of(node: Node) -> float | None:
     """The value of a constant that is the same everywhere."""
     base = node.inputs[0] if node.op == "view" else node
     return float(base["value"].flat[0]) if base.op == "const" and base["value"].size == 1 else None
+
+
+def repeated_vector(x: Node, facts: Facts) -> Node | None:
+    """The one constant vector that x repeats along its leading axes."""
+    if not x.rank or not set(range(x.rank - 1)) <= broadcast_axes(x):
+        return None
+    vector = build.arrange(x, [x.rank - 1])
+    return vector if facts.is_constant(vector) else None
+
+
+def is_safe_factor(constant: Node) -> bool:
+    """Whether weights can be multiplied or divided by it without overflowing or vanishing."""
+    size = np.abs(value_of(constant))
+    return bool(((size > 1e-12) & (size < 1e12)).all())

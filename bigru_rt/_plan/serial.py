@@ -18,6 +18,7 @@ from .sizes import Dim, Number, Real
 _LARGEST = 2**31
 _MOST_TERMS = 64
 _DEEPEST = 32
+_VERSION_1_NAMES = {"gru_step": "recurrent_step", "gru_sequence": "recurrent_sequence"}
 _BINARY = {"div": sizes.floor_divide, "min": sizes.minimum, "max": sizes.maximum}
 
 
@@ -107,6 +108,7 @@ def to_json(plan: Plan) -> tuple[dict[str, Any], dict[str, np.ndarray]]:
 
 def _node(entry: Any, nodes: list[Node], tensors: dict[str, np.ndarray], symbols: int) -> Node:
     op, inputs, shape, stored = entry
+    op = _VERSION_1_NAMES.get(op, op)
     require(op != "host", "a file cannot hold a host call")
     readers: dict[str, Any] = {
         "Shape": lambda dims: tuple(_dim(dim, symbols) for dim in dims),

@@ -82,6 +82,22 @@ def flatten_concat(node: Node, _: Facts) -> Node | None:
     return ops.rebuild(node, [part for parts in nested for part in parts])
 
 
+def join_slices(node: Node, _: Facts) -> Node | None:
+    """Neighbouring slices of one tensor, put together again, as the halves of an LSTM's state often are."""
+    if node.op != "concat" or any(x.op != "view" or x.inputs != node.inputs[0].inputs for x in node.inputs):
+        return None
+    first, axis = node.inputs[0], node["axis"]
+    source, step = first["axes"][axis]
+    if source < 0:
+        return None
+    start = list(first["start"])
+    for part in node.inputs:
+        if part["axes"] != first["axes"] or list(part["start"]) != start:
+            return None
+        start[source] += step * part.shape[axis]
+    return ops.view(first.inputs[0], node.shape, first["start"], first["axes"])
+
+
 def drop_identity(node: Node, _: Facts) -> Node | None:
     neutral = {"add": 0, "sub": 0, "mul": 1, "div": 1}.get(node["fn"]) if node.op == "elementwise" else None
     if neutral is None:
@@ -159,8 +175,8 @@ def sum_of_products(node: Node, facts: Facts) -> Node | None:
     return None
 
 
-RULES = (look_into_concat, flatten_concat, drop_identity, sink_views, fold_constants, choose_product,
-         sum_of_products, settle_weights)  # fmt: skip
+RULES = (look_into_concat, flatten_concat, join_slices, drop_identity, sink_views, fold_constants,
+         choose_product, sum_of_products, settle_weights)  # fmt: skip
 
 
 def require_settled(plan: Plan) -> Plan:

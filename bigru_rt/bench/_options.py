@@ -88,7 +88,7 @@ def _parser() -> argparse.ArgumentParser:
     add = parser.add_argument_group("sweeps, each of one or more values").add_argument
     add("--rows", nargs="+", type=count, metavar="N", help="rows in a request (default: the model's own)")
     add("--threads", nargs="+", type=threads, metavar="N", help="default: 1, and the runtime's default")
-    precisions = ["float32", "bfloat16", "float16", "int8"]
+    precisions = ["float32", "bfloat16", "bfloat16_dot", "float16", "int8"]
     add(
         "--precision",
         nargs="+",

@@ -12,7 +12,13 @@ from ._job import OURS
 from ._results import Case, Report, Result
 from ._table import figure, machine
 
-_OUR_COLOURS = {"float32": "#1565c0", "bfloat16": "#42a5f5", "float16": "#42a5f5", "int8": "#00897b"}
+_OUR_COLOURS = {
+    "float32": "#1565c0",
+    "bfloat16": "#42a5f5",
+    "bfloat16_dot": "#5c6bc0",
+    "float16": "#42a5f5",
+    "int8": "#00897b",
+}
 _PEER_COLOUR, _FAINT = "#b0b7bf", "#555555"
 
 

@@ -14,7 +14,7 @@ from ._ours import OurRunner
 from ._results import Shares, Timing
 from ._timing import settle
 
-_WEIGHT_BYTES = {"float32": 4, "bfloat16": 2, "int8": 1}
+_WEIGHT_BYTES = {"float32": 4, "bfloat16": 2, "bfloat16_dot": 2, "int8": 1}
 # For each thread count. A shared machine has slow spells of seconds, which would flatter the share.
 _best_gigaflops: dict[int, float] = {}
 

@@ -13,8 +13,8 @@ Executor::Executor(const Engine& engine, Host& host)
       kernels(engine.kernels()),
       pool(engine.threads(), host),
       workspace(engine.shelf.take()) {
-  if (std::ssize(workspace->quantized) < pool.threads()) workspace->quantized.resize(pool.threads());
-  for (Storage<char>& bytes : workspace->quantized) bytes.reserve(scratch_bytes(engine.deepest_int8()));
+  if (std::ssize(workspace->patch_scratch) < pool.threads()) workspace->patch_scratch.resize(pool.threads());
+  for (Storage<char>& bytes : workspace->patch_scratch) bytes.reserve(engine.weights().patch_scratch_bytes());
 }
 
 Executor::~Executor() {
@@ -130,8 +130,10 @@ void Executor::run(const Section& section, unsigned roles, Rows rows) {
     if (is_row_op(code[i].op)) {
       while (end < std::ssize(code) && (skipped(end) || is_row_op(code[end].op))) ++end;
       run_row_ops(section, i, end, roles, rows);
-    } else if (code[i].op == Op::GruSequence) {
+    } else if (code[i].op == Op::RecurrentSequence) {
       run_sequences(code[i], place, rows);
+    } else if (code[i].op == Op::Convolution) {
+      run_convolution(code[i], place, rows);
     } else if (has_weights(code[i].op)) {
       run_product(code[i], place, rows);
     } else {

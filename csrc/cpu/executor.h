@@ -57,12 +57,10 @@ class Executor {
   void bind(Row& row, const Resolved& resolved, Index position);
   void call_host(Row& row, const Instruction& instruction, const Resolved& resolved);
 
-  // In products.cpp.
+  // In products.cpp, sequences.cpp and convolutions.cpp.
   void run_product(const Instruction& instruction, Index place, Rows rows);
   void run_sequences(const Instruction& instruction, Index place, Rows rows);
-  template <class Kernel>
-  void multiply(Index panels, Index weights, bool is_float, const Kernel& kernel);
-  void* quantized(int slice) const;
+  void run_convolution(const Instruction& instruction, Index place, Rows rows);
 
   bool odd_step_ = false;  // sweeps alternate, to begin with the weights that the last one left in the cache
 };

@@ -11,7 +11,7 @@ namespace {
 constexpr Index kDepth = 512;
 
 // Multiply-adds a nanosecond, in the best of several trials. Each thread has `panels` panels of its own.
-double best_rate(const Kernels& kernels, ThreadPool& pool, Index lines, Index panels) {
+double best_rate(const Kernels& kernels, ThreadPool& pool, Index rows, Index panels) {
   const Index threads = pool.threads(), width = threads * panels * 3 * kernels.lanes, pitch = kDepth + 16;
   // One panel more, since the kernel fetches ahead, and a fetch from an unmapped page is slow.
   const Index size = (width + 3 * kernels.lanes) * kDepth;
@@ -19,14 +19,14 @@ double best_rate(const Kernels& kernels, ThreadPool& pool, Index lines, Index pa
   words.reserve(size, 0, 0);
   std::fill_n(words.data(), size, 0x3c000000);  // 1/128
   const Matrix matrix{Format::Float32, words.data(), nullptr, width, kDepth, kDepth, threads * panels};
-  std::vector<float> x(lines * pitch, 1.0f), addend(width);
-  Storage<float> out(lines * (width + 16));
+  std::vector<float> x(rows * pitch, 1.0f), addend(width);
+  Storage<float> out(rows * (width + 16));
   std::vector<ProductRow> list;
-  for (Index i = 0; i < lines; ++i)
+  for (Index i = 0; i < rows; ++i)
     list.push_back({&x[i * pitch], nullptr, addend.data(), &out[i * (width + 16)]});
 
   using Clock = std::chrono::steady_clock;
-  const Index once = lines * width * kDepth, repeats = ceil_div(threads * (Index{1} << 25), once);
+  const Index once = rows * width * kDepth, repeats = ceil_div(threads * (Index{1} << 25), once);
   const Clock::time_point deadline = Clock::now() + std::chrono::milliseconds(100);
   double best = 0;
   for (int trial = 0; trial < 3 || Clock::now() < deadline; ++trial) {
@@ -34,7 +34,7 @@ double best_rate(const Kernels& kernels, ThreadPool& pool, Index lines, Index pa
     pool.run(pool.threads(), once * repeats, [&](int slice) {
       for (Index i = 0; i < repeats; ++i)
         kernels.linear(matrix, Function::Copy,
-                       {list.data(), lines, slice * panels, (slice + 1) * panels, false, nullptr});
+                       {list.data(), rows, slice * panels, (slice + 1) * panels, false, nullptr});
     });
     const std::chrono::duration<double, std::nano> time = Clock::now() - start;
     best = std::max(best, static_cast<double>(once * repeats) / time.count());

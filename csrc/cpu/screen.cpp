@@ -8,32 +8,38 @@ namespace bigru {
 
 std::unique_ptr<Screen> Screen::of(const Kernels& kernels, const float* weight, Index width, Index depth,
                                    Format format) {
-  constexpr Index kLeastWeights = 1 << 17, kLeastWidth = 512, kLargestCopied = 1 << 22;
+  constexpr Index kLeastWeights = 1 << 17, kLeastWidth = 512;
   if (format == Format::Int8 || width * depth < kLeastWeights || width < kLeastWidth || depth > kMaxInt8Depth)
     return nullptr;
-  std::unique_ptr<Screen> screen(new Screen(kernels, width, depth));
-  if (format == Format::Bfloat16) {
-    screen->copy_.reserve(width * depth);
-    std::transform(weight, weight + width * depth, screen->copy_.data(), round_to_bfloat16);
-    weight = screen->copy_.data();
-  } else if (width * depth <= kLargestCopied) {
-    // Rescoring reads scattered rows, and on small pages each costs a walk of the page tables.
-    screen->copy_.reserve(width * depth, 0, kHugePage / 4);
-    weight = std::copy_backward(weight, weight + width * depth, screen->copy_.data() + width * depth);
+  if (!std::all_of(weight, weight + width * depth, [](float w) { return std::abs(w) < 1e12f; }))
+    return nullptr;
+  return std::unique_ptr<Screen>(new Screen(kernels, weight, width, depth, format != Format::Float32));
+}
+
+// The weights as the dense layer has them.
+void Screen::read_row(Index i, float* row) const {
+  const float* from = weight_ + i * depth_;
+  if (is_rounded_) {
+    std::transform(from, from + depth_, row, round_to_bfloat16);
+  } else {
+    std::copy_n(from, depth_, row);
   }
-  return screen->build(weight) ? std::move(screen) : nullptr;
 }
 
 // An outlying activation often meets small weights. Moving each column's scale into its activation makes
 // the bound follow the spread of the logits, not the size of the outlier.
 void Screen::measure_columns() {
   std::vector<double> sums(depth_), spreads(depth_);
-  for (Index i = 0; i < width_; ++i)
-    for (Index k = 0; k < depth_; ++k) sums[k] += weight_[i * depth_ + k];
+  std::vector<float> row(depth_);
+  for (Index i = 0; i < width_; ++i) {
+    read_row(i, row.data());
+    for (Index k = 0; k < depth_; ++k) sums[k] += row[k];
+  }
   for (double& sum : sums) sum /= static_cast<double>(width_);
   for (Index i = 0; i < width_; ++i) {
+    read_row(i, row.data());
     for (Index k = 0; k < depth_; ++k) {
-      const double deviation = weight_[i * depth_ + k] - sums[k];
+      const double deviation = row[k] - sums[k];
       spreads[k] += deviation * deviation;
     }
   }
@@ -47,27 +53,30 @@ void Screen::measure_columns() {
   }
 }
 
-bool Screen::build(const float* weight) {
-  weight_ = weight;
-  const Index count = width_ * depth_, padded = round_up(width_, 3 * kernels_.lanes);
-  if (!std::all_of(weight, weight + count, [](float w) { return std::abs(w) < 1e12f; })) return false;
+Screen::Screen(const Kernels& kernels, const float* weight, Index width, Index depth, bool is_rounded)
+    : kernels_(kernels),
+      weight_(weight),
+      width_(width),
+      depth_(depth),
+      is_rounded_(is_rounded),
+      centred_(kernels, {width, depth}, Format::Int8, true) {
+  const Index padded = round_up(width_, 3 * kernels_.lanes);
   measure_columns();
   double mean_squares = 0;
   for (Index k = 0; k < depth_; ++k) mean_squares += double{mean_[k]} * mean_[k];
 
-  Storage<float> centred(count);
-  std::vector<float> w(depth_);
+  std::vector<float> w(depth_), row(depth_);
   std::vector<std::int8_t> bytes(depth_);
   for (Storage<float>* factors : {&error_, &norm_}) {
     factors->reserve(padded);
     std::fill_n(factors->data(), padded, 0.0f);
   }
   const double rounding = static_cast<double>(depth_ + 32) * FLT_EPSILON;
-  for (Index i = 0; i < width_; ++i) {
-    for (Index k = 0; k < depth_; ++k) w[k] = weight[i * depth_ + k] / balance_[k];
-    float* row = &centred[i * depth_];
+  centred_.fill(nullptr, [&](Index i) {
+    read_row(i, w.data());
+    for (Index k = 0; k < depth_; ++k) w[k] /= balance_[k];
     for (Index k = 0; k < depth_; ++k) row[k] = w[k] - mean_[k];
-    const double scale = quantize_weights(row, depth_, bytes.data());  // as Packed will
+    const double scale = quantize_weights(row.data(), depth_, bytes.data());  // as Packed will
     double own = 0, coarse = 0, lost = 0;
     for (Index k = 0; k < depth_; ++k) {
       const double rounded = scale * bytes[k], miss = double{w[k]} - mean_[k] - rounded;
@@ -78,16 +87,15 @@ bool Screen::build(const float* weight) {
     const double sizes = std::sqrt(own) + std::sqrt(mean_squares) + std::sqrt(coarse);
     error_[i] = static_cast<float>((std::sqrt(lost) + rounding * sizes) * 1.001 + 1e-15);
     norm_[i] = static_cast<float>(std::sqrt(coarse) * 1.001);
-  }
-  centred_.emplace(kernels_, centred.data(), width_, depth_, Packed::Kind::Linear, Format::Int8);
-  bounds_ = {balance_.data(), centred_->matrix(), mean_.data(), error_.data(), norm_.data()};
-  return true;
+    return row.data();
+  });
+  bounds_ = {balance_.data(), centred_.matrix(), mean_.data(), error_.data(), norm_.data()};
 }
 
 // Computes the logits of these tokens.
 void Screen::rescore(const ProductRow& row, const Rules& rules, Candidates& tokens, Index count) const {
   for (Index i = 0; i < count; ++i) __builtin_prefetch(row.addend + tokens.ids[i]);
-  kernels_.rescore(weight_, depth_, row.x, tokens.ids.data(), count, tokens.values.data());
+  kernels_.rescore(weight_, depth_, is_rounded_, row.x, tokens.ids.data(), count, tokens.values.data());
   for (Index i = 0; i < count; ++i)
     tokens.values[i] = rules.adjusted(tokens.ids[i], tokens.values[i] + row.addend[tokens.ids[i]]);
 }

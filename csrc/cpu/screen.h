@@ -2,8 +2,6 @@
 // docs/screening.md has the proof.
 #pragma once
 
-#include <optional>
-
 #include "cpu/sampler.h"
 #include "cpu/weights.h"
 
@@ -17,7 +15,7 @@ class Screen {
                                     Format format);
 
   const Bounds& bounds() const { return bounds_; }
-  Index bytes() const { return centred_->bytes() + error_.bytes() + norm_.bytes(); }
+  Index bytes() const { return centred_.bytes() + error_.bytes() + norm_.bytes(); }
 
   // Whether these settings draw among so few of the best tokens that screening can pay.
   bool serves(const Settings& settings) const {
@@ -29,17 +27,17 @@ class Screen {
   Draw draw(Sampler& sampler, const ProductRow& row, const Rules& rules, Index& extra) const;
 
  private:
-  Screen(const Kernels& kernels, Index width, Index depth)
-      : kernels_(kernels), width_(width), depth_(depth) {}
-  bool build(const float* weight);
+  Screen(const Kernels& kernels, const float* weight, Index width, Index depth, bool is_rounded);
+  void read_row(Index i, float* row) const;
   void measure_columns();
   void rescore(const ProductRow& row, const Rules& rules, Candidates& tokens, Index count) const;
 
   const Kernels& kernels_;
+  const float* weight_;
   Index width_, depth_;
-  const float* weight_ = nullptr;
-  Storage<float> copy_, balance_, mean_, error_, norm_;
-  std::optional<Packed> centred_;
+  bool is_rounded_;  // to bfloat16
+  Storage<float> balance_, mean_, error_, norm_;
+  Packed centred_;
   Bounds bounds_{};
 };
 

@@ -11,7 +11,7 @@ struct View {
   const float* constant;  // the array, in Space::Constant
   Index offset;           // from the start of the array or the space
   int rank;
-  Index sizes[kMaxRank + 1], strides[kMaxRank + 1];
+  Index sizes[kMaxRank], strides[kMaxRank];
   Index vectors, width, step;
 
   Index count() const { return vectors * width; }

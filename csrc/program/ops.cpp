@@ -187,61 +187,125 @@ constexpr OpDefinition kEnergy{
 constexpr OpDefinition kHost{Op::Host, Runner::Executor, 1,
                              [](const Signature& s) { return s.operands >= 1; }, all_contiguous};
 
-// [Function] out, x, addend; weights: matrix
-constexpr OpDefinition kLinear{
-    Op::Linear, Runner::Product, 1,
-    [](const Signature& s) {
-      const auto is = [&](auto... functions) { return ((s.argument == Index(functions)) || ...); };
-      return s.operands == 3 && s.weights.size() == 1 && s.weights[0].size() == 2 &&
-             is(Function::Copy, Function::Relu, Function::Tanh, Function::Sigmoid);
-    },
-    [](const Fitting& v) {
-      return all_unit_step(v) && agree(v[0], v[1], 1) && agree(v[0], v[2]) && v[0].width == v.weight(0)[0] &&
-             v[1].width == v.weight(0)[1];
-    }};
-
-// Where the argument `tabled` is set, `gates` is an index [..., 1] into one more operand, which holds them.
-bool fit_gates(const Fitting& v) {
-  const bool tabled = v.instruction.argument;
-  const View& gates = tabled ? v.resolved.views.back() : v[1];
-  if (!all_unit_step(v) || (tabled && (gates.rank != 2 || v[1].width != 1))) return false;
-  return agree(v[0], v[1], 1) && gates.width == 3 * v[0].width && v[2].width == v[0].width;
+bool names_activation(const Signature& s) {
+  const auto is = [&](auto... functions) { return ((s.argument == Index(functions)) || ...); };
+  return is(Function::Copy, Function::Relu, Function::Tanh, Function::Sigmoid);
 }
 
-// [tabled] out, gates, hidden, maybe x; weights: recurrent, bias, maybe input
-constexpr OpDefinition kGruStep{
-    Op::GruStep, Runner::Product, 1,
+// [Function] out, x, addend; weights: matrix
+constexpr OpDefinition kLinear{Op::Linear, Runner::Product, 1,
+                               [](const Signature& s) {
+                                 return s.operands == 3 && s.weights.size() == 1 &&
+                                        s.weights[0].size() == 2 && names_activation(s);
+                               },
+                               [](const Fitting& v) {
+                                 return all_unit_step(v) && agree(v[0], v[1], 1) && agree(v[0], v[2]) &&
+                                        v[0].width == v.weight(0)[0] && v[1].width == v.weight(0)[1];
+                               }};
+
+// The widths of one direction of a recurrent layer, from its matrix [..., gates * units, hidden].
+struct CellWidths {
+  CellWidths(Index argument, const std::vector<Index>& matrix)
+      : cell(Cell(argument)),
+        gates(matrix[matrix.size() - 2]),
+        units(gates / gate_count(cell)),
+        hidden(matrix.back()),
+        memory(cell == Cell::Lstm ? units : 0) {}
+
+  bool is_sound() const {
+    return gates == units * gate_count(cell) && (hidden == units || cell == Cell::Lstm);
+  }
+
+  Cell cell;
+  Index gates, units, hidden, memory;
+};
+
+// With one operand more, which holds the gates, `gates` is an index [..., 1] into that table.
+bool fit_gates(const Fitting& v, Index width) {
+  const bool tabled = is_tabled(v.instruction);
+  const View& gates = tabled ? v.resolved.views.back() : v[1];
+  if (!all_unit_step(v) || (tabled && (gates.rank != 2 || v[1].width != 1))) return false;
+  return agree(v[0], v[1], 1) && gates.width == width;
+}
+
+// [Cell] out, gates, state, maybe x; weights: recurrent, bias, maybe input
+constexpr OpDefinition kRecurrentStep{
+    Op::RecurrentStep, Runner::Product, 1,
     [](const Signature& s) {
-      if (!at_most(s.argument, 1) || s.weights[0].size() != 2 || s.weights.back().empty()) return false;
-      const Index width = s.weights[0][1];
-      if (s.operands == 3 + s.argument) return s.weights == Shapes{{3 * width, width}, {3 * width}};
-      return s.operands == 4 + s.argument &&
-             s.weights == Shapes{{3 * width, width}, {3 * width}, {3 * width, s.weights.back().back()}};
+      if (!at_most(s.argument, Cell::Relu) || s.weights[0].size() != 2 || s.weights.back().empty())
+        return false;
+      const CellWidths w(s.argument, s.weights[0]);
+      Shapes wanted{s.weights[0], {w.gates}};
+      if (s.weights.size() == 3) wanted.push_back({w.gates, s.weights.back().back()});
+      return w.is_sound() && s.weights == wanted && at_most(s.operands - std::ssize(wanted) - 1, 1);
     },
     [](const Fitting& v) {
-      const bool input_fits =
-          v.instruction.weights.size() == 2 || (agree(v[0], v[3], 1) && v[3].width == v.weight(2)[1]);
-      return fit_gates(v) && agree(v[0], v[2]) && v[0].width == v.weight(0)[1] && input_fits;
+      const CellWidths w(v.instruction.argument, v.weight(0));
+      if (has_input_product(v.instruction) && !(agree(v[0], v[3], 1) && v[3].width == v.weight(2)[1]))
+        return false;
+      return fit_gates(v, w.gates) && agree(v[0], v[2], 1) && v[0].width == w.units + w.memory &&
+             v[2].width == w.hidden + w.memory;
     }};
 
-// [tabled] out, gates, hidden; weights: recurrent, bias
-constexpr OpDefinition kGruSequence{
-    Op::GruSequence, Runner::Product, 1,
+// [Cell] out, gates, state; weights: recurrent, bias, maybe projection
+constexpr OpDefinition kRecurrentSequence{
+    Op::RecurrentSequence, Runner::Product, 1,
     [](const Signature& s) {
-      if (!at_most(s.argument, 1) || s.operands != 3 + s.argument || s.weights[0].size() != 3) return false;
-      const Index directions = s.weights[0][0], width = s.weights[0][2];
-      return (directions == 1 || directions == 2) &&
-             s.weights == Shapes{{directions, 3 * width, width}, {directions, 3 * width}};
+      if (!at_most(s.argument, Cell::Relu) || s.weights[0].size() != 3) return false;
+      const CellWidths w(s.argument, s.weights[0]);
+      const Index directions = s.weights[0][0];
+      Shapes wanted{s.weights[0], {directions, w.gates}};
+      if (w.cell == Cell::Lstm && (s.weights.size() == 3 || w.hidden != w.units))
+        wanted.push_back({directions, w.hidden, w.units});
+      return w.is_sound() && s.weights == wanted && at_most(directions - 1, 1) && at_most(s.operands - 3, 1);
     },
     [](const Fitting& v) {
-      return fit_gates(v) && v[0].rank >= 2 && v[2].rank == v[0].rank - 1 &&
-             v[0].width == v.weight(0)[0] * v.weight(0)[2] &&
+      const CellWidths w(v.instruction.argument, v.weight(0));
+      const Index directions = v.weight(0)[0];
+      return fit_gates(v, directions * w.gates) && v[0].rank >= 2 && v[2].rank == v[0].rank - 1 &&
+             v[0].width == directions * (w.hidden + w.memory) && v[2].width == v[0].width &&
              std::equal(v[2].sizes, v[2].sizes + v[2].rank - 1, v[0].sizes);
     }};
 
-constexpr OpDefinition kTable[] = {kExpose, kCheck,   kGuard,  kBind,    kSize,       kIota,      kMap,
-                                   kGather, kScatter, kReduce, kCumsum,  kSoftmax,    kLayerNorm, kMatmul,
-                                   kEnergy, kHost,    kLinear, kGruStep, kGruSequence};
+// [Function] out, windows, with the axes of WindowAxis; weights: [groups, filters, y, x, channels], bias
+constexpr OpDefinition kConvolution{
+    Op::Convolution, Runner::Product, 1,
+    [](const Signature& s) {
+      const std::vector<Index>& filters = s.weights[0];
+      return s.operands == 2 && names_activation(s) && filters.size() == 5 &&
+             std::ranges::min(filters) >= 1 && s.weights == Shapes{filters, {filters[0] * filters[1]}};
+    },
+    [](const Fitting& v) {
+      const View &out = v[0], &windows = v[1];
+      const std::vector<Index>& filters = v.weight(0);
+      if (out.rank != kX + 2 || windows.rank != kChannel + 1 || !all_unit_step(v)) return false;
+      const Index pooled = windows.sizes[kPoolY] * windows.sizes[kPoolX];
+      return std::equal(out.sizes, out.sizes + kX + 1, windows.sizes) && pooled >= 1 &&
+             pooled <= kMaxPatchRows && out.width == filters[0] * filters[1] &&
+             windows.sizes[kTapY] == filters[2] && windows.sizes[kTapX] == filters[3] &&
+             windows.width == filters[0] * filters[4];
+    }};
+
+constexpr OpDefinition kTable[] = {kExpose,
+                                   kCheck,
+                                   kGuard,
+                                   kBind,
+                                   kSize,
+                                   kIota,
+                                   kMap,
+                                   kGather,
+                                   kScatter,
+                                   kReduce,
+                                   kCumsum,
+                                   kSoftmax,
+                                   kLayerNorm,
+                                   kMatmul,
+                                   kEnergy,
+                                   kHost,
+                                   kLinear,
+                                   kRecurrentStep,
+                                   kRecurrentSequence,
+                                   kConvolution};
 
 static_assert(std::ranges::all_of(kTable,
                                   [](const OpDefinition& each) { return &each - kTable == int(each.op); }));

@@ -49,4 +49,16 @@ inline bool has_weights(Op op) { return definition(op).runner == Runner::Product
 inline bool is_row_op(Op op) { return definition(op).runner <= Runner::FaultingRow; }
 inline bool may_fault(Op op) { return definition(op).runner == Runner::FaultingRow; }
 
+// The optional parts of a valid recurrent instruction.
+inline bool has_input_product(const Instruction& i) {
+  return i.op == Op::RecurrentStep && i.weights.size() == 3;
+}
+inline bool is_projected(const Instruction& i) {
+  return i.op == Op::RecurrentSequence && i.weights.size() == 3;
+}
+inline bool is_tabled(const Instruction& i) { return std::ssize(i.operands) == 4 + has_input_product(i); }
+
+// The axes of a convolution's windows. Its results have the first three, and then the filters.
+enum WindowAxis { kImage, kY, kX, kPoolY, kPoolX, kTapY, kTapX, kChannel };
+
 }  // namespace bigru

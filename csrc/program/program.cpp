@@ -38,7 +38,7 @@ void check_expressions(const Program& program) {
 
 void check_operand(const Program& program, const Operand& operand, Phase phase, bool written) {
   expect(indexes(operand.buffer, program.buffers), "unknown buffer");
-  expect(operand.sizes.size() == operand.strides.size() && operand.sizes.size() <= kMaxRank + 1, "bad rank");
+  expect(operand.sizes.size() == operand.strides.size() && operand.sizes.size() <= kMaxRank, "bad rank");
   expect(indexes(operand.offset, program.expressions), "unknown size");
   for (const auto* list : {&operand.sizes, &operand.strides})
     for (Index expression : *list) expect(indexes(expression, program.expressions), "unknown size");

@@ -10,7 +10,7 @@
 
 namespace bigru {
 
-constexpr int kMaxRank = 6;
+constexpr int kMaxRank = 8;                  // of an operand; a convolution's windows have the most
 constexpr Index kMaxExact = Index{1} << 24;  // ids are held as float32
 
 enum class Space {
@@ -39,7 +39,7 @@ struct Operand {
 // clang-format off
 enum class Op {
   Expose, Check, Guard, Bind, Size, Iota, Map, Gather, Scatter, Reduce, Cumsum, Softmax, LayerNorm, Matmul,
-  Energy, Host, Linear, GruStep, GruSequence,
+  Energy, Host, Linear, RecurrentStep, RecurrentSequence, Convolution,
 };
 // clang-format on
 

@@ -13,7 +13,7 @@ namespace {
 struct Model {
   Model(const py::object& source, const std::string& instruction_set, int threads, int format)
       : functions(source.attr("functions")) {
-    require(format >= 0 && format <= static_cast<int>(Format::Int8), "unknown precision");
+    require(format >= 0 && format <= static_cast<int>(Format::Bfloat16Dot), "unknown precision");
     Program program = read_program(source, constants);
     const Kernels& kernels = kernels_named(instruction_set);
     const PythonHost host;

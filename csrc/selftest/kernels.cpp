@@ -27,42 +27,110 @@ void check_close(const Floats& got, double tolerance, const char* what, Referenc
   check(close, std::string(what) + " on " + std::to_string(got.size()) + " values");
 }
 
+double tolerance_of(Format format) {
+  return format == Format::Float32 ? 1e-5 : format == Format::Bfloat16 ? 0.01 : 0.03;
+}
+
+std::vector<Format> formats_of(const Kernels& kernels) {
+  std::vector<Format> formats{Format::Float32, Format::Bfloat16, Format::Int8, Format::Bfloat16Dot};
+  if (kernels.has_bfloat16_pairs) formats.push_back(Format::Bfloat16Pairs);
+  return formats;
+}
+
 void test_products(const Kernels& kernels, Format format, Index count, Index width, Index depth) {
-  const double tolerance = format == Format::Float32 ? 1e-5 : format == Format::Bfloat16 ? 0.01 : 0.03;
-  const Floats input = noise(3 * width * depth, 1 / std::sqrt(depth + 9.0f)),
-               recurrent = noise(3 * width * width, 0.3f), bias = noise(3 * width);
-  const Floats x = noise(count * depth), hidden = noise(count * width), gates = noise(count * 3 * width);
-  Floats out(count * width);
-  std::vector<ProductRow> lines;
-  for (Index i = 0; i < count; ++i)
-    lines.push_back({&x[i * depth], &hidden[i * width], &gates[i * 3 * width], &out[i * width]});
-  Storage<char> scratch(scratch_bytes(std::max(width, depth)));
-  const auto all_of = [&](const Matrix& m) {
-    return Patch{lines.data(), count, 0, m.panels, count % 2 == 0, scratch.data()};
+  const double tolerance = tolerance_of(format);
+  const Floats input = noise(4 * width * depth, 1 / std::sqrt(depth + 9.0f)),
+               recurrent = noise(4 * width * width, 0.3f), bias = noise(4 * width);
+  const Floats x = noise(count * depth), hidden = noise(count * width), memory = noise(count * width),
+               gates = noise(count * 4 * width);
+  Floats out(count * width), memory_out(count * width);
+  std::vector<ProductRow> rows;
+  for (Index i = 0; i < count; ++i) {
+    const Index at = i * width;
+    rows.push_back({&x[i * depth], &hidden[at], &gates[4 * at], &out[at], &memory[at], &memory_out[at]});
+  }
+  Storage<char> scratch(scratch_bytes(width + depth));
+  const auto patch = [&](Index first, Index last) {
+    return Patch{rows.data(), count, first, last, count % 2 == 0, scratch.data()};
   };
   const auto given = [&](Index i, Index gate) {
     const Index row = gate * width + i % width;
-    return lines[i / width].addend[row] + dot(&input[row * depth], lines[i / width].x, depth);
+    return rows[i / width].addend[row] + dot(&input[row * depth], rows[i / width].x, depth);
+  };
+  const auto mine = [&](Index i, Index gate) {
+    const Index row = gate * width + i % width;
+    return bias[row] + dot(&recurrent[row * width], rows[i / width].hidden, width);
   };
 
-  const Packed layer(kernels, input.data(), width, depth, Packed::Kind::Linear, format);
-  kernels.linear(layer.matrix(), Function::Tanh, all_of(layer.matrix()));
+  const Packed layer(kernels, {width, depth}, format, input.data());
+  kernels.linear(layer.matrix(), Function::Tanh, patch(0, layer.matrix().panels));
   check_close(out, tolerance, "linear", [&](Index i) { return std::tanh(given(i, 0)); });
 
-  const Packed own(kernels, recurrent.data(), width, width, Packed::Kind::Gates, format);
-  const Packed fed(kernels, input.data(), width, depth, Packed::Kind::Gates, format);
-  kernels.gru(own.matrix(), &fed.matrix(), bias.data(), all_of(own.matrix()));
-  check_close(out, tolerance, "gru", [&](Index i) {
-    const auto mine = [&](Index gate) {
-      const Index row = gate * width + i % width;
-      return bias[row] + dot(&recurrent[row * width], lines[i / width].hidden, width);
-    };
-    const double fresh = std::tanh(given(i, 2) + logistic(given(i, 0) + mine(0)) * mine(2));
-    return fresh + logistic(given(i, 1) + mine(1)) * (hidden[i] - fresh);
+  for (Cell cell : {Cell::Gru, Cell::Lstm, Cell::Tanh, Cell::Relu}) {
+    const Packed own(kernels, {width, width, gate_count(cell)}, format, recurrent.data());
+    const Packed fed(kernels, {width, depth, gate_count(cell)}, format, input.data());
+    // In two parts, so that the second begins within a panel.
+    kernels.step({cell, &own.matrix(), &fed.matrix(), bias.data()}, patch(0, 1));
+    if (const Index blocks = ceil_div(width, kernels.lanes); blocks > 1)
+      kernels.step({cell, &own.matrix(), &fed.matrix(), bias.data()}, patch(1, blocks));
+    check_close(out, tolerance, "a recurrent step", [&](Index i) {
+      const auto sum = [&](Index gate) { return given(i, gate) + mine(i, gate); };
+      if (cell == Cell::Tanh) return std::tanh(sum(0));
+      if (cell == Cell::Relu) return std::max(sum(0), 0.0);
+      if (cell == Cell::Lstm)
+        return logistic(sum(3)) *
+               std::tanh(logistic(sum(1)) * memory[i] + logistic(sum(0)) * std::tanh(sum(2)));
+      const double fresh = std::tanh(given(i, 2) + logistic(sum(0)) * mine(i, 2));
+      return fresh + logistic(sum(1)) * (hidden[i] - fresh);
+    });
+  }
+}
+
+// Windows of three taps, two positions apart, over a signal; each two of them give one result.
+void test_convolution(const Kernels& kernels, Format format, Index results, Index channels, bool depthwise) {
+  constexpr Index kTaps = 3;
+  const Index inputs = depthwise ? 1 : channels, depth = kTaps * inputs;
+  const Floats signal = noise((2 * results + 4) * channels), bias = noise(channels),
+               weight = noise(channels * depth, 1 / std::sqrt(depth + 9.0f));
+  Floats out(results * channels);
+  std::vector<Index> offsets;
+  for (Index k = 0; k < depth; ++k) offsets.push_back(k / inputs * 2 * channels + k % inputs);
+  std::vector<ProductRow> rows;
+  for (Index i = 0; i < 2 * results; ++i)
+    rows.push_back({&signal[i * channels], nullptr, nullptr, &out[i / 2 * channels]});
+  const Packed packed(kernels, {channels, depth}, format, weight.data());
+  Storage<char> scratch(scratch_bytes(depth));
+  const auto convolve = depthwise ? kernels.convolve_depthwise : kernels.convolve;
+  convolve({&packed.matrix(), offsets.data(), inputs, bias.data(), Function::Tanh, 2},
+           {rows.data(), 2 * results, 0, packed.matrix().panels, false, scratch.data()});
+  check_close(out, tolerance_of(format), "a convolution", [&](Index i) {
+    const Index filter = i % channels;
+    double sums[2] = {};
+    for (Index j = 0; j < 2; ++j)
+      for (Index k = 0; k < depth; ++k)
+        sums[j] +=
+            weight[filter * depth + k] * rows[i / channels * 2 + j].x[offsets[k] + (depthwise ? filter : 0)];
+    return std::tanh(std::max(sums[0], sums[1]) + bias[filter]);
   });
 }
 
-void test_lines(const Kernels& kernels, Index n) {
+// Whichever way it is computed, a bfloat16 dot product is that of the rounded numbers.
+void test_bfloat16_dot(const Kernels& kernels, Format format, Index count) {
+  constexpr Index kWidth = 53, kDepth = 77;
+  Floats weight = noise(kWidth * kDepth), x = noise(count * kDepth), out(count * kWidth);
+  const Floats zeros(kWidth);
+  const Packed layer(kernels, {kWidth, kDepth}, format, weight.data());
+  std::vector<ProductRow> rows;
+  for (Index i = 0; i < count; ++i) rows.push_back({&x[i * kDepth], nullptr, zeros.data(), &out[i * kWidth]});
+  Storage<char> scratch(scratch_bytes(kDepth));
+  kernels.linear(layer.matrix(), Function::Copy,
+                 {rows.data(), count, 0, layer.matrix().panels, false, scratch.data()});
+  for (Floats* values : {&weight, &x}) std::ranges::transform(*values, values->begin(), round_to_bfloat16);
+  check_close(out, 1e-5, "bfloat16 dot products",
+              [&](Index i) { return dot(&weight[i % kWidth * kDepth], &x[i / kWidth * kDepth], kDepth); });
+}
+
+void test_vectors(const Kernels& kernels, Index n) {
   const Floats a = noise(n, 4), b = noise(n), c = noise(n), rows = noise(3 * n), mix = noise(3);
   Floats out(n), special = noise(n, 120);
   special[0] = NAN, special[n / 2] = INFINITY, special[n / 3] = -INFINITY;
@@ -118,18 +186,23 @@ void test_screen(const Kernels& kernels) {
     x[k] = k ? std::copysign(1.0f, x[k]) : 0;
     weight[k] = k ? 0.049f * x[k] : 12.7f;
   }
-  const Packed layer(kernels, weight.data(), kWidth, kDepth, Packed::Kind::Linear, Format::Float32);
+  const Packed layer(kernels, {kWidth, kDepth}, Format::Float32, weight.data());
   const auto screen = Screen::of(kernels, weight.data(), kWidth, kDepth, Format::Float32);
   Storage<char> scratch(scratch_bytes(kDepth));
   std::vector<std::int32_t> ids(kWidth);
   std::iota(ids.begin(), ids.end(), 0);
   for (const Floats& input : {x, noise(kDepth), noise(kDepth, 1e-25f)}) {
-    ProductRow line{input.data(), nullptr, zeros.data(), dense.data()};
-    const Patch patch{&line, 1, 0, layer.matrix().panels, false, scratch.data()};
+    ProductRow row{input.data(), nullptr, zeros.data(), dense.data()};
+    const Patch patch{&row, 1, 0, layer.matrix().panels, false, scratch.data()};
     kernels.linear(layer.matrix(), Function::Copy, patch);
-    kernels.rescore(weight.data(), kDepth, input.data(), ids.data(), kWidth, exact.data());
+    kernels.rescore(weight.data(), kDepth, false, input.data(), ids.data(), kWidth, exact.data());
     check(exact == dense, "rescoring gives the dense layer's bits");
-    line.out = bounds.data();
+    const auto* words = reinterpret_cast<const std::uint32_t*>(weight.data());
+    row.out = exact.data();
+    kernels.linear({Format::RowMajor, words, nullptr, kWidth, kDepth, kDepth, patch.last}, Function::Copy,
+                   patch);
+    check(exact == dense, "an unpacked layer gives the packed one's bits");
+    row.out = bounds.data();
     for (int planes : {1, 2}) {
       kernels.upper_bounds(screen->bounds(), planes, patch);
       check(std::ranges::equal(bounds, dense, std::greater_equal{}), "the bounds hold");
@@ -140,13 +213,20 @@ void test_screen(const Kernels& kernels) {
 }  // namespace
 
 void test_kernels(const Kernels& kernels) {
-  for (Format format : {Format::Float32, Format::Bfloat16, Format::Int8}) {
+  for (Format format : formats_of(kernels)) {
     for (Index count : {1, 2, 3, 4, 5, 6, 7, 8, 19}) test_products(kernels, format, count, 21, 13);
     test_products(kernels, format, 11, 5, 1403);
     for (Index width : {1, 32, 37, 53, 101})
       test_products(kernels, format, 1 + width % 2 * (width < 40), width, 6);
+    for (Index results : {1, 7, 32}) {
+      for (Index channels : {1, 21, 67}) {
+        test_convolution(kernels, format, results, channels, false);
+        if (format == Format::Float32) test_convolution(kernels, format, results, channels, true);
+      }
+      if (format >= Format::Bfloat16Dot) test_bfloat16_dot(kernels, format, results);
+    }
   }
-  for (Index n : {1, 3, 8, 17, 67, 261}) test_lines(kernels, n);
+  for (Index n : {1, 3, 8, 17, 67, 261}) test_vectors(kernels, n);
   test_screen(kernels);
 }
 

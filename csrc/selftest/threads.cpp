@@ -25,7 +25,7 @@ class Decoder {
     };
     program.sections[Index(Phase::Start)].instructions = {
         expose(Role::Inputs, {source}),
-        {Op::GruSequence,
+        {Op::RecurrentSequence,
          0,
          {memory, source, table({2 * h})},
          {constant({2, 3 * h, h}), constant({2, 3 * h})}},
@@ -33,15 +33,16 @@ class Decoder {
         expose(Role::Outputs, {}),
         expose(Role::Slots, {state})};
     Section& step = program.sections[Index(Phase::Step)];
-    step.instructions = {{Op::Gather, 0, {gates, table({kVocabulary, 3 * h}), buffer(Space::Token, {1})}},
-                         {Op::GruStep, 0, {next, gates, state}, {constant({3 * h, h}), constant({3 * h})}},
-                         {Op::Linear,
-                          Index(Function::Copy),
-                          {logits, next, table({kVocabulary})},
-                          {constant({kVocabulary, h})}},
-                         expose(Role::Scores, {logits}),
-                         expose(Role::Logits, {logits}),
-                         expose(Role::Ranking, {logits})};
+    step.instructions = {
+        {Op::Gather, 0, {gates, table({kVocabulary, 3 * h}), buffer(Space::Token, {1})}},
+        {Op::RecurrentStep, 0, {next, gates, state}, {constant({3 * h, h}), constant({3 * h})}},
+        {Op::Linear,
+         Index(Function::Copy),
+         {logits, next, table({kVocabulary})},
+         {constant({kVocabulary, h})}},
+        expose(Role::Scores, {logits}),
+        expose(Role::Logits, {logits}),
+        expose(Role::Ranking, {logits})};
     step.screened = 2;
     step.instructions[2].needed_for = bit(Role::Scores) | bit(Role::Logits) | bit(Role::Ranking);
   }

@@ -66,7 +66,7 @@ class Stateful(nn.Module):
         RuntimeError("cuDNN error: CUDNN_STATUS_ALLOC_FAILED"),
         RuntimeError("cuDNN error: CUDNN_STATUS_INTERNAL_ERROR_DEVICE_ALLOCATION_FAILED"),
         RuntimeError("Triton Error [CUDA]: out of memory"),
-        RuntimeError("gru_step: cudaErrorMemoryAllocation"),
+        RuntimeError("recurrent_step: cudaErrorMemoryAllocation"),
     ],
     ids=str,
 )

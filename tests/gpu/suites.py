@@ -62,17 +62,22 @@ class KernelSuite(SamplerContract):
         weight, input_weight = ((random(3 * width, n) * 2 / n**0.5).to(dtype) for n in (width, 44))
         for more in [(), (random(lines, 44), input_weight)]:
             operands = (random(lines, 3 * width), random(width, lines).T, weight, random(3 * width), *more)
-            assert_close(fused(gpu, "gru_step", *operands), in_float64("gru_step", *operands))
+            assert_close(
+                fused(gpu, "recurrent_step", *operands), in_float64("recurrent_step", *operands, cell="gru")
+            )
 
-    @pytest.mark.parametrize("ways", [1, 2])
+    @pytest.mark.parametrize("directions", [1, 2])
     @pytest.mark.parametrize("lengths", [[6], [3, 0, 7, 1, 5], [2, 7] * 9])
-    def test_gru_sequence(self, gpu, ways, lengths):
-        gates, hidden = random(len(lengths), 7, ways * 36), random(len(lengths), ways * 12)
-        weights = (random(ways, 36, 12) / 2, random(ways, 36))
+    def test_gru_sequence(self, gpu, directions, lengths):
+        gates, hidden = random(len(lengths), 7, directions * 36), random(len(lengths), directions * 12)
+        weights = (random(directions, 36, 12) / 2, random(directions, 36))
         gates[torch.arange(7) >= torch.tensor(lengths)[:, None]] = math.nan
-        found = fused(gpu, "gru_sequence", gates, hidden, *weights, torch.tensor(lengths))
+        found = fused(gpu, "recurrent_sequence", gates, hidden, *weights, torch.tensor(lengths))
         for line, n in enumerate(lengths):
-            assert_close(found[line, :n], in_float64("gru_sequence", gates[line, :n], hidden[line], *weights))
+            assert_close(
+                found[line, :n],
+                in_float64("recurrent_sequence", gates[line, :n], hidden[line], *weights, cell="gru"),
+            )
 
     @pytest.mark.parametrize("fill", [-math.inf, -2.0])
     @pytest.mark.parametrize(

@@ -59,7 +59,7 @@ def interrupt():
         gates = ops.reshape(
             ops.view(memory, (N, 3, 1024), (0, 0), [(0, 1), ops.BROADCAST, (1, 1)]), (N, 3072)
         )
-        memory = ops.gru_sequence(gates, plans.full(0, 1024), *weights)
+        memory = ops.recurrent_sequence(gates, plans.full(0, 1024), *weights)
     encoder = NativeEngine(plans.forward_plan([x], memory), 2)
     signal.signal(signal.SIGALRM, signal.default_int_handler)
     for call in (

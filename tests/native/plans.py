@@ -50,15 +50,22 @@ def dense(seed, x, outputs, activation="none"):
 def convolution(seed, x, outputs, window=3):
     length, channels = x.shape
     edge = full(0, window // 2, channels)
-    padded = ops.concat(edge, x, edge, axis=0)
-    windows = ops.view(padded, (length, window, channels), (0, 0), [(0, 1), (0, 1), (1, 1)])
-    return dense(seed, ops.reshape(windows, (length, window * channels)), outputs, "relu")
+    filters = ops.const(
+        weight(seed, outputs, window * channels)["value"].reshape(1, outputs, 1, window, channels)
+    )
+    signal = spread(ops.concat(edge, x, edge, axis=0), 1)
+    result = ops.convolution(signal, filters, weight(seed + 1000, outputs), activation="relu")
+    return ops.reshape(result, (length, outputs))
 
 
-def gru_layer(seed, x, hidden, ways, initial=None):
-    initial = initial or full(0, *x.shape[:-2], ways * hidden)
-    weights = weight(seed + 1, ways, 3 * hidden, hidden), weight(seed + 2, ways, 3 * hidden)
-    return ops.gru_sequence(dense(seed, x, ways * 3 * hidden), initial, *weights)
+def recurrent_layer(seed, x, units, directions, initial=None, cell="gru", projected=None):
+    """The state at each position."""
+    hidden, rows = projected or units, ops.GATES[cell] * units
+    initial = initial or full(0, *x.shape[:-2], directions * (hidden + units * (cell == "lstm")))
+    gain = 1 if cell == "relu" else 1.5
+    weights = [weight(seed + 1, directions, rows, hidden, gain=gain), weight(seed + 2, directions, rows)]
+    weights += [weight(seed + 3, directions, hidden, units)] if projected else []
+    return ops.recurrent_sequence(dense(seed, x, directions * rows), initial, *weights, cell=cell)
 
 
 def forward_plan(inputs, *outputs, effects=()):
@@ -68,7 +75,7 @@ def forward_plan(inputs, *outputs, effects=()):
 def translator(vocab=53, width=19, hidden=38, log_softmax=False):
     """CNN and BiGRU encoder; GRU decoder with additive attention."""
     source = ops.given((N,), 0)
-    memory = gru_layer(
+    memory = recurrent_layer(
         3, convolution(2, ops.gather(weight(1, vocab, width, gain=4), source), width), hidden // 2, 2
     )
     initial = dense(6, ops.reshape(part(memory, N - 1, 1), (hidden,)), hidden, "tanh")
@@ -77,7 +84,9 @@ def translator(vocab=53, width=19, hidden=38, log_softmax=False):
     attended = ops.attention(keys, query, weight(9, hidden), memory, zeros, zeros, -np.inf)
     gates = ops.gather(weight(10, vocab, 3 * hidden, gain=8), ops.token())
     fused = part(attended, 0, hidden), weight(13, 3 * hidden, hidden)
-    following = ops.gru_step(gates, state, weight(11, 3 * hidden, hidden), weight(12, 3 * hidden), *fused)
+    following = ops.recurrent_step(
+        gates, state, weight(11, 3 * hidden, hidden), weight(12, 3 * hidden), *fused
+    )
     logits = dense(14, following, vocab)
     logits = ops.softmax(logits, True) if log_softmax else logits
     step = Step((), (following,), logits, logits, part(attended, hidden, N))

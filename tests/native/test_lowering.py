@@ -124,7 +124,7 @@ def test_stacked_layers_write_straight_into_the_state(order, axis, copies):
     for k in range(3):
         gates = plans.dense(k, layers[-1], 18)
         hidden = build.select(slot, axis, k)
-        layers.append(ops.gru_step(gates, hidden, plans.weight(k + 3, 18, 6), plans.weight(k + 6, 18)))
+        layers.append(ops.recurrent_step(gates, hidden, plans.weight(k + 3, 18, 6), plans.weight(k + 6, 18)))
     stacked = ops.concat(*(build.unsqueeze(layers[k + 1], axis) for k in order), axis=axis)
     logits = plans.dense(9, layers[-1], 5)
     plan = Plan((x,), 1, (), (plans.weight(1, *shape),), (slot,), Step((), (stacked,), logits, logits))

@@ -57,65 +57,10 @@ def test_linear(depth, outputs, activation):
         check(plan, *ragged(depth, lengths=lengths))
 
 
-@pytest.mark.parametrize("fused", [False, True])
-@pytest.mark.parametrize("hidden", [1, 5, 37, 131])
-def test_gru_step(hidden, fused):
-    gates, state, x = (ops.given((N, n), i) for i, n in enumerate((3 * hidden, hidden, 19)))
-    extra = (x, weight(2, 3 * hidden, 19)) if fused else ()
-    step = ops.gru_step(gates, state, weight(0, 3 * hidden, hidden), weight(1, 3 * hidden), *extra)
-    for lines in (1, 2, 5, 67):
-        row = tuple(normal(i, lines, node.shape[1]) for i, node in enumerate((gates, state, x)))
-        check(forward_plan([gates, state, x], step), row)
-
-
-def test_zero_state_times_infinite_weight_is_nan():
-    gates, recurrent = ops.given((N, 9), 0), normal(0, 9, 3)
-    recurrent[7, 1] = np.inf
-    step = ops.gru_step(gates, full(0, N, 3), ops.const(recurrent), weight(1, 9))
-    assert np.isnan(run_forward(forward_plan([gates], step), normal(0, 1, 9))[0][0, 0]).tolist() == [0, 1, 0]
-
-
-@pytest.mark.parametrize("ways", [1, 2])
-@pytest.mark.parametrize("hidden", [3, 37, 130])
-def test_stacked_gru_sequences(hidden, ways):
-    x = ops.given((N, 11), 0)
-    second = plans.gru_layer(5, plans.gru_layer(0, x, hidden, ways), hidden, ways, weight(9, ways * hidden))
-    for lengths in [(9,), (1, 14, 3), [1 + i % 5 for i in range(70)]]:
-        check(forward_plan([x], second), *ragged(11, lengths=lengths))
-
-
-@pytest.mark.parametrize("copied_too", [False, True])
-@pytest.mark.parametrize("ways", [0, 1, 2], ids=["step", "one way", "two ways"])
-def test_gates_from_a_table(ways, copied_too):
-    ids, hidden = ops.given((N, 2), 0), 37
-    gates = ops.gather(weight(0, 11, 3 * hidden * max(ways, 1)), transposed(ids))
-    if ways:
-        rest = weight(1, 2, ways * hidden), weight(2, ways, 3 * hidden, hidden), weight(3, ways, 3 * hidden)
-        out = ops.gru_sequence(gates, *rest)
-    else:
-        out = ops.gru_step(
-            gates, full(0.5, 2, N, hidden), weight(2, 3 * hidden, hidden), weight(3, 3 * hidden)
-        )
-    plan = forward_plan([ids], out, *[gates] * copied_too)
-    rows = [np.random.default_rng(n).integers(0, 11, (n, 2)) for n in (1, 9, 4)]
-    check(plan, *rows)
-    rows[0][0, 1], rows[2][3, 0] = -1, 11
-    assert NativeEngine(plan, 2).forward(batch_of(*rows))[1] == [
-        (0, Cause.INDEX, "index -1 is outside [0, 11)"),
-        (2, Cause.INDEX, "index 11 is outside [0, 11)"),
-    ]
-
-
-def test_gru_sequence_with_leading_axes_and_no_steps():
-    x = ops.given((N, 2, 4, 5), 0)
-    empty = plans.gru_layer(0, ops.view(x, (0, 5), (0, 0, 0, 0), [(2, 1), (3, 1)]), 7, 2)
-    check(forward_plan([x], plans.gru_layer(0, x, 7, 2), empty), *ragged(2, 4, 5, lengths=(1, 3)))
-
-
 @pytest.mark.parametrize(("precision", "tolerance"), [("bfloat16", 0.02), ("int8", 0.08)])
 def test_reduced_precision_stays_close(precision, tolerance):
     x = ops.given((N, 67), 0)
-    plan = forward_plan([x], plans.dense(7, plans.gru_layer(0, x, 37, 2), 51))
+    plan = forward_plan([x], plans.dense(7, plans.recurrent_layer(0, x, 37, 2), 51))
     for lengths in [(1,), (2,), (3, 9, 20, 5)]:
         check(plan, *ragged(67, lengths=lengths), precision=precision, tolerance=tolerance)
 

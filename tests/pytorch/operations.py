@@ -60,12 +60,30 @@ def _outputs(a, b, rng):
         "gather constant": ops.gather(random_const(rng, 40, 3), index),
         "scatter": ops.scatter(line, index, spent, False),
         "scatter add": ops.scatter(line, index, spent, True),
-        "gru step": ops.gru_step(dense(rng, y, 15), state, *gru_weights(rng, 5)),
-        "fused gru step": ops.gru_step(
+        "gru step": ops.recurrent_step(dense(rng, y, 15), state, *gru_weights(rng, 5)),
+        "fused gru step": ops.recurrent_step(
             dense(rng, y, 15), state, *gru_weights(rng, 5), y, random_const(rng, 15, 4)
         ),
-        "gru": ops.gru_sequence(dense(rng, rest, 12), query, *gru_weights(rng, 4, 1)),
-        "bigru": ops.gru_sequence(dense(rng, cube, 12), spread(query, (M, 4)), *gru_weights(rng, 2, 2)),
+        "gru": ops.recurrent_sequence(dense(rng, rest, 12), query, *gru_weights(rng, 4, 1)),
+        "bigru": ops.recurrent_sequence(dense(rng, cube, 12), spread(query, (M, 4)), *gru_weights(rng, 2, 2)),
+        "lstm step": ops.recurrent_step(
+            dense(rng, y, 12), state, random_const(rng, 12, 2), random_const(rng, 12), cell="lstm"
+        ),
+        "rnn step": ops.recurrent_step(
+            state, state, random_const(rng, 5, 5), random_const(rng, 5), cell="relu"
+        ),
+        "rnn": ops.recurrent_sequence(
+            y, query, random_const(rng, 2, 2, 2), random_const(rng, 2, 2), cell="tanh"
+        ),
+        "projected bilstm": ops.recurrent_sequence(
+            dense(rng, cube, 16),
+            spread(dense(rng, query, 6), (M, 6)),
+            *(random_const(rng, *shape) for shape in ((2, 8, 1), (2, 8), (2, 1, 2))),
+            cell="lstm",
+        ),
+        "image convolution": ops.convolution(
+            dense(rng, cube, 6), random_const(rng, 2, 3, 1, 2, 3), random_const(rng, 6), (2, 1), pool=(1, 2)
+        ),
         "attention": ops.attention(y, query, energy, state, line, mask, -3.0),
         "empty attention": ops.attention(rest, query, energy, rest, shorter, part(mask, 1, N - 1), -2.0),
     }

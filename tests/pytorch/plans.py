@@ -43,7 +43,7 @@ def translator(width=6, first_step=False, refused=None, host=False):
     rng = np.random.default_rng(0)
     source, table = ops.given((N,), 0), random_const(rng, VOCAB, 5)
     gates = dense(rng, ops.gather(table, source), 6 * width)
-    memory = ops.gru_sequence(gates, ops.const(np.zeros(2 * width)), *gru_weights(rng, width, 2))
+    memory = ops.recurrent_sequence(gates, ops.const(np.zeros(2 * width)), *gru_weights(rng, width, 2))
     last = ops.view(memory, (2 * width,), (N - 1, 0), [(1, 1)])
     initial = (dense(rng, last, width, "tanh"), spread(ops.const(0), (N,)))
     keys, mask = dense(rng, memory, 7), ops.elementwise(source, spread(ops.const(0), (N,)), fn="eq")
@@ -56,7 +56,7 @@ def translator(width=6, first_step=False, refused=None, host=False):
         context, weights = part(both, 0, 2 * width), part(both, 2 * width, N)
         given = ops.gather(random_const(rng, VOCAB, 3 * width), token)
         fused = (context, random_const(rng, 3 * width, 2 * width, scale=width**-0.5))
-        hidden = ops.gru_step(given, hidden, *gru_weights(rng, width), *fused)
+        hidden = ops.recurrent_step(given, hidden, *gru_weights(rng, width), *fused)
         logits = dense(rng, hidden, VOCAB)
         if host:
             logits = ops.host(logits, shape=(VOCAB,), call=lambda xs, _: xs[0][::-1], label="reverse")

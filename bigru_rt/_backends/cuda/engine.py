@@ -29,8 +29,8 @@ from .steps import STEPS_A_GRAPH, StepGraphs
 _GRU_KERNELS = ("linear", "gru", "gates")
 _KERNELS_OF = {
     "linear": ("linear",),
-    "gru_step": _GRU_KERNELS,
-    "gru_sequence": _GRU_KERNELS,
+    "recurrent_step": _GRU_KERNELS,
+    "recurrent_sequence": _GRU_KERNELS,
     "attention": ("attention",),
 }
 

@@ -47,21 +47,29 @@ class FusedKernels(Kernels):
         self._gpu.launch("gates", *operands, Array(output), _count(hidden), hidden.shape[-1])
         return output
 
-    def gru_step(self, gates: Tensor, hidden: Tensor, weight: Tensor, bias: Tensor, *fused: Tensor) -> Tensor:
-        if (
-            "gru" not in self._usable
-            or _count(hidden) > GRU_LINES
-            or (fused and fused[1].dtype != weight.dtype)
-        ):
-            return super().gru_step(gates, hidden, weight, bias, *fused)
-        return self._gru(gates, hidden, weight, bias, None, 1, *fused).view(hidden.shape)
-
-    def gru_sequence(
-        self, gates: Tensor, hidden: Tensor, weight: Tensor, bias: Tensor, lengths: Tensor | None
+    def recurrent_step(
+        self, gates: Tensor, state: Tensor, weight: Tensor, bias: Tensor, *fused: Tensor, cell: str = "gru"
     ) -> Tensor:
-        if "gru" not in self._usable or len(hidden) > GRU_LINES:
-            return super().gru_sequence(gates, hidden, weight, bias, lengths)
-        return self._gru(gates, hidden, weight, bias, lengths, gates.shape[1])
+        if not self._takes(cell, state) or (fused and fused[1].dtype != weight.dtype):
+            return super().recurrent_step(gates, state, weight, bias, *fused, cell=cell)
+        return self._gru(gates, state, weight, bias, None, 1, *fused).view(state.shape)
+
+    def recurrent_sequence(
+        self,
+        gates: Tensor,
+        first: Tensor,
+        weight: Tensor,
+        bias: Tensor,
+        lengths: Tensor | None,
+        *projection: Tensor,
+        cell: str = "gru",
+    ) -> Tensor:
+        if not self._takes(cell, first):
+            return super().recurrent_sequence(gates, first, weight, bias, lengths, *projection, cell=cell)
+        return self._gru(gates, first, weight, bias, lengths, gates.shape[1])
+
+    def _takes(self, cell: str, state: Tensor) -> bool:
+        return cell == "gru" and "gru" in self._usable and _count(state) <= GRU_LINES
 
     def _gru(
         self,

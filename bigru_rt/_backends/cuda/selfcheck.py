@@ -48,8 +48,10 @@ def _gru(gpu: Gpu) -> None:
         for lines, width in ((1, 8), (5, 3)):
             state = (_random(lines, width), _random(3 * width, width).to(dtype), _random(3 * width))
             fused = (_random(lines, 36), (_random(3 * width, 36) / 4).to(dtype))
-            _compare(gpu, "gru_step", _random(lines, 3 * width), *state, *fused)
-    _compare(gpu, "gru_sequence", _random(2, 3, 24), _random(2, 8), _random(2, 12, 4), _random(2, 12), None)
+            _compare(gpu, "recurrent_step", _random(lines, 3 * width), *state, *fused)
+    _compare(
+        gpu, "recurrent_sequence", _random(2, 3, 24), _random(2, 8), _random(2, 12, 4), _random(2, 12), None
+    )
 
 
 def _gates(gpu: Gpu) -> None:

@@ -33,14 +33,14 @@ def factorable_attentions(plan: Plan) -> list[Node]:
 
 
 def tabled_gates(plan: Plan) -> set[Node]:
-    """The gathers that only give GRUs their gates. Those read the table, and need no copy of its rows."""
+    """The gathers that only give recurrent layers their gates. Those read the table, and need no copy."""
     gates: set[Node] = set()
     copied = {*plan.outputs, *(root for step in plan.steps for root in step.roots)}
     for node in plan.nodes:
         for place, x in enumerate(node.inputs):
             # A gather of the start stays there, so that a bad index is the start's fault.
             alongside = (x in plan.varying) == (node in plan.varying)
-            (gates if place == 0 and node.op in ("gru_step", "gru_sequence") and alongside else copied).add(x)
+            (gates if place == 0 and node.op.startswith("recurrent_") and alongside else copied).add(x)
     return {x for x in gates - copied if x.op == "gather" and x.inputs[0].rank == 2}
 
 

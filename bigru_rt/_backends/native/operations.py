@@ -9,7 +9,7 @@ from typing import TypeVar
 from ..._plan import ops
 from ..._plan.graph import Node
 from ..._plan.sizes import Dim
-from .program import FUNCTIONS, Op, Space
+from .program import CELLS, FUNCTIONS, Op, Space
 from .sections import LOWERINGS, Lowering, Need, SectionBuilder
 from .strides import Buffer, Strided
 
@@ -124,12 +124,28 @@ def _linear(section: SectionBuilder, node: Node, x: Strided, weight: Strided, ad
     return out
 
 
-@lowers("gru_step", "gru_sequence", needs=Need.VECTORS)
-def _gru(section: SectionBuilder, node: Node, *operands: Strided) -> Strided:
+@lowers("recurrent_step", "recurrent_sequence", needs=Need.VECTORS)
+def _recurrent(section: SectionBuilder, node: Node, *operands: Strided) -> Strided:
     out, gates = section.result(node), node.inputs[0]
     values = [x for k, x in enumerate(operands) if k not in node.definition.weights]
     table = [section.tensors[gates.inputs[0]]] if gates in section.tabled else []
-    section.emit(Op[node.op.upper()], out, *values, *table, argument=len(table)).weights = node.weights
+    call = section.emit(Op[node.op.upper()], out, *values, *table, argument=CELLS.index(node["cell"]))
+    call.weights = node.weights
+    return out
+
+
+@lowers("convolution", needs=Need.VECTORS)
+def _convolution(section: SectionBuilder, node: Node, x: Strided, weight: Strided, bias: Strided) -> Strided:
+    out = section.result(node)
+    images, results = (each.with_axis(0) if node.rank == 3 else each for each in (x, out))
+    space = images.strides[1:3]
+    places = [stride * step for stride, step in zip(space, node["stride"])]
+    blocks = [stride * step for stride, step in zip(places, node["pool"])]
+    taps = [stride * step for stride, step in zip(space, node["dilation"])]
+    sizes = (*results.sizes[:3], *node["pool"], *weight.sizes[2:4], x.sizes[-1])
+    windows = Strided(x.buffer, x.offset, sizes, (images.strides[0], *blocks, *places, *taps, 1))
+    call = section.emit(Op.CONVOLUTION, results, windows, argument=FUNCTIONS.index(node["activation"]))
+    call.weights = node.weights
     return out
 
 

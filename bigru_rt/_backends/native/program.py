@@ -8,13 +8,14 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ..._plan.ops import BINARY, UNARY
+from ..._plan.ops import BINARY, GATES, UNARY
 from ..._plan.sizes import REAL_FUNCTIONS
 
 FUNCTIONS = ("none", *UNARY, *BINARY, "where")
 EXPRESSIONS: tuple[str, ...] = ("number", "symbol", "add", "mul", "div", "min", "max", "int", "float")
 EXPRESSIONS += tuple(f"real {fn}" for fn in REAL_FUNCTIONS)
-PRECISIONS = ("float32", "bfloat16", "int8")
+PRECISIONS = ("float32", "bfloat16", "int8", "bfloat16_dot")
+CELLS = tuple(GATES)
 
 HostFunction = Callable[[list[np.ndarray], list[int]], np.ndarray | None]
 
@@ -25,7 +26,8 @@ class Space(enum.IntEnum):
 
 class Op(enum.IntEnum):
     EXPOSE, CHECK, GUARD, BIND, SIZE, IOTA, MAP, GATHER, SCATTER, REDUCE = range(10)
-    CUMSUM, SOFTMAX, LAYER_NORM, MATMUL, ENERGY, HOST, LINEAR, GRU_STEP, GRU_SEQUENCE = range(10, 19)
+    CUMSUM, SOFTMAX, LAYER_NORM, MATMUL, ENERGY, HOST, LINEAR = range(10, 17)
+    RECURRENT_STEP, RECURRENT_SEQUENCE, CONVOLUTION = range(17, 20)
 
 
 class Role(enum.IntEnum):

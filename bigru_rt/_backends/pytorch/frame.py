@@ -167,22 +167,30 @@ class Frame:
         matrix = self.program.weights[weight]
         return self.program.kernels.linear(self[x], matrix, self[addend], node["activation"])
 
-    def _gru_step(
-        self, node: Node, gates: Node, hidden: Node, weight: Node, bias: Node, *fused: Node
+    def _convolution(self, node: Node, x: Node, weight: Node, bias: Node) -> Tensor:
+        filters, biases = self.program.weights[weight], self.program.constants[bias]
+        return self.program.kernels.convolution(self[x], filters, biases, **node.attrs)
+
+    def _recurrent_step(
+        self, node: Node, gates: Node, state: Node, weight: Node, bias: Node, *fused: Node
     ) -> Tensor:
         weights, constants = self.program.weights, self.program.constants
         more = (self[fused[0]], weights[fused[1]]) if fused else ()
-        return self.program.kernels.gru_step(
-            self[gates], self[hidden], weights[weight], constants[bias], *more
+        return self.program.kernels.recurrent_step(
+            self[gates], self[state], weights[weight], constants[bias], *more, cell=node["cell"]
         )
 
-    def _gru_sequence(self, node: Node, gates: Node, hidden: Node, weight: Node, bias: Node) -> Tensor:
-        given, state = self[gates].flatten(0, -3), self[hidden].flatten(0, -2)
+    def _recurrent_sequence(
+        self, node: Node, gates: Node, state: Node, weight: Node, bias: Node, *projection: Node
+    ) -> Tensor:
+        given, first = self[gates].flatten(0, -3), self[state].flatten(0, -2)
         lengths = self.extents.lengths(node.shape[-2])
-        if lengths is not None and len(state) != len(lengths):
-            lengths = lengths[:, None].expand(-1, len(state) // len(lengths)).reshape(-1)
-        matrices, biases = self.program.weights[weight], self.program.constants[bias]
-        output = self.program.kernels.gru_sequence(given, state, matrices, biases, lengths)
+        if lengths is not None and len(first) != len(lengths):
+            lengths = lengths[:, None].expand(-1, len(first) // len(lengths)).reshape(-1)
+        matrices, *more = (self.program.weights[x] for x in (weight, *projection))
+        output = self.program.kernels.recurrent_sequence(
+            given, first, matrices, self.program.constants[bias], lengths, *more, cell=node["cell"]
+        )
         return output.view(self.extents.shape(node.shape))
 
     def _attention(self, node: Node, *operands: Node) -> Tensor:

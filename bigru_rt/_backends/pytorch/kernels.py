@@ -20,6 +20,26 @@ class Kernels:
     def linear(self, x: Tensor, weight: Tensor, addend: Tensor, activation: str) -> Tensor:
         return ACTIVATIONS[activation](F.linear(x, weight.float()).add_(addend))
 
+    def convolution(
+        self,
+        x: Tensor,
+        weight: Tensor,
+        bias: Tensor,
+        stride: tuple[int, int],
+        dilation: tuple[int, int],
+        pool: tuple[int, int],
+        activation: str,
+    ) -> Tensor:
+        """As a product of windows. cuDNN would round to TF32, and may spread a NaN out of the padding."""
+        groups, _, *kernel, channels = weight.shape
+        windows = x.unflatten(-1, (groups, channels))
+        for taps, step, gap in zip(kernel, stride, dilation):  # each turn adds an axis at the end
+            windows = windows.unfold(-4, gap * (taps - 1) + 1, step)[..., ::gap]
+        sums = torch.einsum("...gcyx,gfyxc->...gf", windows, weight.float()).flatten(-2)
+        for axis, block in zip((-3, -2), pool):
+            sums = sums if block == 1 else sums.unfold(axis, block, block).amax(-1)
+        return ACTIVATIONS[activation](sums + bias)
+
     def gru_gates(self, given: Tensor, own: Tensor, hidden: Tensor) -> Tensor:
         """The new state, from the input's and the state's side of the gates."""
         width = hidden.shape[-1]
@@ -27,32 +47,59 @@ class Kernels:
         new = torch.addcmul(given[..., 2 * width :], reset, own[..., 2 * width :]).tanh_()
         return torch.addcmul(new, keep, hidden - new)
 
-    def gru_step(self, gates: Tensor, hidden: Tensor, weight: Tensor, bias: Tensor, *fused: Tensor) -> Tensor:
-        given = self.linear(fused[0], fused[1], gates, "none") if fused else gates
-        return self.gru_gates(given, F.linear(hidden, weight.float(), bias), hidden)
+    def _next_state(self, given: Tensor, own: Tensor, state: Tensor, cell: str) -> Tensor:
+        if cell == "gru":
+            return self.gru_gates(given, own, state)
+        if cell != "lstm":
+            return ACTIVATIONS[cell](given + own)
+        admit, keep, new, show = (given + own).unflatten(-1, (4, -1)).unbind(-2)
+        memory = torch.addcmul(keep.sigmoid() * state[..., -new.shape[-1] :], admit.sigmoid(), new.tanh())
+        return torch.cat([show.sigmoid() * memory.tanh(), memory], -1)
 
-    def gru_sequence(
-        self, gates: Tensor, hidden: Tensor, weight: Tensor, bias: Tensor, lengths: Tensor | None
+    def recurrent_step(
+        self, gates: Tensor, state: Tensor, weight: Tensor, bias: Tensor, *fused: Tensor, cell: str = "gru"
     ) -> Tensor:
-        """gates [lines, length, d * 3h] and hidden [lines, d * h], with a length for each line."""
-        (lines, length, _), (ways, _, width) = gates.shape, weight.shape
+        given = self.linear(fused[0], fused[1], gates, "none") if fused else gates
+        own = F.linear(state[..., : weight.shape[1]], weight.float(), bias)
+        return self._next_state(given, own, state, cell)
+
+    def recurrent_sequence(
+        self,
+        gates: Tensor,
+        first: Tensor,
+        weight: Tensor,
+        bias: Tensor,
+        lengths: Tensor | None,
+        *projection: Tensor,
+        cell: str = "gru",
+    ) -> Tensor:
+        """gates [sequences, length, n] and the first state [sequences, m], with a length for each."""
+        length, (directions, _, width) = gates.shape[1], weight.shape
 
         def in_running_order(x: Tensor) -> Tensor:
-            """[ways, lines, length, n], with time reversed for the second direction."""
-            return x if ways == 1 else torch.stack([x[0], x[1].flip(1)])
+            """[directions, sequences, length, n], with time reversed for the second direction."""
+            return x if directions == 1 else torch.stack([x[0], x[1].flip(1)])
 
-        given = in_running_order(gates.unflatten(2, (ways, -1)).permute(2, 0, 1, 3))
+        def by_direction(x: Tensor) -> Tensor:
+            return x.unflatten(-1, (directions, x.shape[-1] // directions)).movedim(-2, 0)
+
+        given = in_running_order(by_direction(gates))
         if lengths is not None:
-            times = torch.arange(length, dtype=torch.int64, device=gates.device)
-            idle = in_running_order((times >= lengths[:, None])[None, :, :, None].expand(ways, -1, -1, -1))
-        state = hidden.unflatten(1, (ways, width)).transpose(0, 1)
-        matrices, states = weight.float().transpose(1, 2), []
+            is_padding = torch.arange(length, dtype=torch.int64, device=gates.device) >= lengths[:, None]
+            idle = in_running_order(is_padding[None, :, :, None].expand(directions, -1, -1, -1))
+        state = torch.cat([*map(by_direction, first.tensor_split([directions * width], -1))], -1)
+        matrices, *projections = (x.float().transpose(1, 2) for x in (weight, *projection))
+        states = []
         for t in range(length):
-            new = self.gru_gates(given[:, :, t], torch.baddbmm(bias[:, None], state, matrices), state)
+            own = torch.baddbmm(bias[:, None], state[..., :width], matrices)
+            new = self._next_state(given[:, :, t], own, state, cell)
+            if projections:
+                unprojected, memory = new.chunk(2, -1)
+                new = torch.cat([torch.bmm(unprojected, projections[0]), memory], -1)
             state = new if lengths is None else torch.where(idle[:, :, t], state, new)
             states.append(state)
         output = in_running_order(torch.stack(states, 2))
-        return output.permute(1, 2, 0, 3).reshape(lines, length, ways * width)
+        return torch.cat([x.movedim(0, -2).flatten(-2) for x in output.tensor_split([width], -1)], -1)
 
     def attention(
         self,

@@ -13,7 +13,7 @@ from .kernels import Kernels
 from .stepped import Want
 from .tensors import upload
 
-PRECISIONS = ("float32", "bfloat16", "float16", "int8")
+PRECISIONS = ("float32", "bfloat16", "bfloat16_dot", "float16", "int8")
 
 
 def _stored(value: np.ndarray, precision: str, device: torch.device) -> Tensor:
@@ -24,7 +24,7 @@ def _stored(value: np.ndarray, precision: str, device: torch.device) -> Tensor:
         scale = (exact.abs().amax(-1, keepdim=True) / 127).clamp_(min=torch.finfo(torch.float32).tiny)
         rounded = (exact / scale).round_().mul_(scale)
     else:
-        rounded = exact.to(getattr(torch, precision))
+        rounded = exact.to(getattr(torch, precision.removesuffix("_dot")))
     # A matrix that the precision cannot hold stays as it is.
     return (rounded if rounded.isfinite().all() else exact).to(device)
 

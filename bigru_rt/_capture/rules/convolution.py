@@ -1,14 +1,15 @@
-"""Convolution and pooling in one or two dimensions, as products and reductions over sliding windows."""
+"""Convolution and pooling in one or two dimensions."""
 
 from __future__ import annotations
 
 import functools
 import math
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 from ..._plan import build, ops
 from ..._plan.graph import Node
+from ..._plan.rewriting import Facts
 from ..._plan.sizes import Dim, Size, minimum, product
 from ..trace import Unsupported
 from .reductions import mean, reduce
@@ -20,32 +21,75 @@ def _each(value: Any, count: int) -> list[Any]:
     return values * count if len(values) == 1 else values
 
 
-def _windows(
-    x: Node, kernel: Sequence[Dim], stride: Any, padding: Any, dilation: Any, fill: float, ceil: bool = False
-) -> Node:
-    """From [..., channels, *space] to [..., *places, *kernel, channels]."""
-    count = len(kernel)
-    x = build.move(x, -count - 1, -1)
-    first = x.rank - count - 1
-    places, slides, taps = [], [], []
-    for k, (width, step, margin, gap) in enumerate(
-        zip(kernel, *(_each(v, count) for v in (stride, padding, dilation)))
-    ):
-        axis, span = first + k, gap * (width - 1) + 1
-        before, after = {"same": ((span - 1) // 2, span // 2), "valid": (0, 0)}.get(margin, (margin, margin))
-        size = x.shape[axis]
+class _Sliding(NamedTuple):
+    """How a window moves along one axis."""
+
+    taps: Dim
+    stride: int
+    padding: Any  # a number, "same" or "valid"
+    dilation: int
+    ceil: bool = False
+
+    def padded(self, x: Node, axis: int, fill: float) -> tuple[Node, Dim, int]:
+        """x with its padding, the number of windows, and the step between them."""
+        size, span = x.shape[axis], self.dilation * (self.taps - 1) + 1
+        named = {"same": ((span - 1) // 2, span // 2), "valid": (0, 0)}
+        before, after = named.get(self.padding, (self.padding, self.padding))
         room = size + before + after - span
-        trace().assume_at_least(
-            room, 1 - step if ceil and room != 0 else 0, "an input shorter than the window"
+        least = 1 - self.stride if self.ceil and room != 0 else 0
+        trace().assume_at_least(room, least, "an input shorter than the window")
+        step = 1 if room == 0 else trace().static(self.stride)
+        last = minimum((room + step - 1) // step, (size + before - 1) // step) if self.ceil else room // step
+        return build.pad(x, axis, before, after + self.ceil * (step - 1), ops.const(fill)), last + 1, step
+
+    def windows(self, x: Node, axis: int, fill: float) -> Node:
+        """x with the windows along this axis, and their taps as a new last axis."""
+        axis %= x.rank
+        x, places, step = self.padded(x, axis, fill)
+        shape = (*x.shape[:axis], places, *x.shape[axis + 1 :], self.taps)
+        moves = [(k, step if k == axis else 1) for k in range(x.rank)]
+        return ops.view(x, shape, (0,) * x.rank, [*moves, (axis, self.dilation)])
+
+
+def _slidings(kernel: Sequence[Dim], *options: Any) -> list[_Sliding]:
+    return [_Sliding(*each) for each in zip(kernel, *(_each(value, len(kernel)) for value in options))]
+
+
+def _fused(x: Node, weight: Node, bias: Node, slidings: list[_Sliding]) -> Node:
+    """x [..., *space, channels] by a constant weight [groups, filters, *kernel, channels]."""
+    count, (groups, filters, *kernel, channels) = len(slidings), ops.concrete(weight.shape, ())
+    if groups > 1 and channels == 1 and filters != 1:  # with its own copy of a channel, it is depthwise
+        copies = build.expand(build.unsqueeze(x, -1), (*x.shape, filters))
+        x = build.flatten(copies, x.rank - 1)
+        weight = build.reshape(weight, (groups * filters, 1, *kernel, 1))
+    leading, strides = x.shape[: -count - 1], []
+    for axis, sliding in enumerate(slidings, -count - 1):
+        x, _, step = sliding.padded(x, axis, 0)
+        strides.append(step)
+    dilations = [trace().static(sliding.dilation) for sliding in slidings]
+    if count == 1:
+        x, weight, strides, dilations = (
+            build.unsqueeze(x, -3),
+            build.unsqueeze(weight, 2),
+            [1, *strides],
+            [1, *dilations],
         )
-        step = 1 if room == 0 else trace().static(step)
-        last = minimum((room + step - 1) // step, (size + before - 1) // step) if ceil else room // step
-        x = build.pad(x, axis, before, after + ceil * (step - 1), ops.const(fill))
-        places.append(last + 1)
-        slides.append((axis, step))
-        taps.append((axis, gap))
-    axes = [*((k, 1) for k in range(first)), *slides, *taps, (x.rank - 1, 1)]
-    return ops.view(x, (*x.shape[:first], *places, *kernel, x.shape[-1]), (0,) * x.rank, axes)
+    result = ops.convolution(build.squeeze(x, keep_last=3), weight, bias, tuple(strides), tuple(dilations))
+    return build.reshape(result, (*leading, *result.shape[-count - 1 :]))
+
+
+def _as_products(x: Node, weight: Node, bias: Node, slidings: list[_Sliding]) -> Node:
+    """The same for any weight, as a linear layer over each group's windows."""
+    count, (groups, filters, *_, channels) = len(slidings), weight.shape
+    for sliding in slidings:
+        x = sliding.windows(x, -count - 1, 0)
+    x = build.move(x, -count - 1, -1)
+    parts = []
+    for group in range(trace().static(groups)):
+        inputs = build.flatten(build.narrow(x, -1, group * channels, channels), x.rank - count - 1)
+        own = build.flatten(build.select(weight, 0, group), 1)
+        parts.append(build.linear(inputs, own, build.narrow(bias, 0, group * filters, filters)))
+    return build.concat(parts, -1)
 
 
 @rule("conv1d conv2d")
@@ -58,26 +102,38 @@ def convolution(
     dilation: Any = 1,
     groups: int = 1,
 ) -> Node:
-    filters, depth, *kernel = weight.shape
+    filters, channels, *kernel = weight.shape
     count = len(kernel)
-    x = expand(input, (*input.shape[: -count - 1], depth * groups, *input.shape[-count:]))
-    windows, weight = _windows(x, kernel, stride, padding, dilation, 0), build.move(weight, 1, -1)
-    if groups > 1 and depth == 1 and filters == groups:
-        taps = build.move(build.select(weight, -1, 0), 0, -1)
-        result = reduce("sum", apply("mul", windows, taps), list(range(-count - 1, -1)))
-        return build.move(result if bias is None else apply("add", result, bias), -1, -count - 1)
-    share, parts = filters // groups, []
-    for group in range(groups):
-        lines = build.flatten(build.narrow(windows, -1, group * depth, depth), windows.rank - count - 1)
-        own = build.flatten(build.narrow(weight, 0, group * share, share), 1)
-        parts.append(build.linear(lines, own, bias and build.narrow(bias, 0, group * share, share)))
-    return build.move(build.concat(parts, -1), -1, -count - 1)
+    x = expand(input, (*input.shape[: -count - 1], channels * groups, *input.shape[-count:]))
+    bias, facts = bias or build.full((filters,), 0), Facts()
+    is_pointwise = groups == 1 and all(taps == 1 for taps in kernel)
+    is_fixed = facts.is_constant(weight) and facts.is_constant(bias)
+    grouped = build.reshape(build.move(weight, 1, -1), (groups, filters // groups, *kernel, channels))
+    convolve = _fused if is_fixed and not is_pointwise else _as_products
+    result = convolve(
+        build.move(x, -count - 1, -1), grouped, bias, _slidings(kernel, stride, padding, dilation)
+    )
+    return build.move(result, -1, -count - 1)
 
 
-def _pooled(fn: str, count: int, x: Node, kernel: Any, stride: Any, *options: Any) -> Node:
+def _pooled(
+    fn: str,
+    count: int,
+    x: Node,
+    kernel: Any,
+    stride: Any,
+    padding: Any,
+    dilation: Any,
+    fill: float,
+    ceil: bool,
+) -> Node:
+    """One axis at a time, channels last."""
     widths = [trace().dim(width) for width in _each(kernel, count)]
-    windows = _windows(x, widths, widths if stride in (None, [], ()) else stride, *options)
-    return build.move(reduce(fn, windows, list(range(-count - 1, -1))), -1, -count - 1)
+    slidings = _slidings(widths, widths if stride in (None, [], ()) else stride, padding, dilation, ceil)
+    x = build.move(x, -count - 1, -1)
+    for axis, sliding in enumerate(slidings, -count - 1):
+        x = reduce(fn, sliding.windows(x, axis, fill), -1)
+    return build.move(x, -1, -count - 1)
 
 
 def _max_pool(

@@ -31,8 +31,7 @@ def _describe_linear(node: Node) -> str:
 def linear(x: Node, weight: Node, addend: Node, activation: str = "none") -> Node:
     """`activation(addend + x @ weight.T)` for x [..., k], weight [n, k] and addend [..., n].
 
-    The addend is often a view that broadcasts a bias. A convolution is a linear over a reshaped
-    view of sliding windows, which overlap in memory and need no copy.
+    The addend is often a view that broadcasts a bias.
     """
     require(x.rank and weight.rank == 2 and x.shape[-1] == weight.shape[1], f"{x} does not fit {weight}")
     require(addend.shape == (*x.shape[:-1], weight.shape[0]), "linear's addend has the wrong shape")

@@ -1,4 +1,4 @@
-// What the two ways of rounding activations to bytes have in common.
+// The input side of a product, and what the two ways of rounding it to bytes have in common.
 #pragma once
 
 #include "cpu/kernels/vector_math.h"
@@ -6,14 +6,14 @@
 namespace bigru {
 namespace {
 
-// One line as a tile reads it: floats, or bytes that stand for `scale` times as much.
+// One row as a tile reads it: floats, pairs of bfloat16, or bytes that stand for `scale` times as much.
 struct Factor {
   const void* data;
   float scale;
   std::uint32_t excess;  // what the weights' offset adds to every sum
 };
 
-// How large a line is.
+// How large a row is.
 struct Extent {
   Extent(const float* x, Index n) {
     Vec peaks{}, poison{};
@@ -26,7 +26,7 @@ struct Extent {
     finite = !any_nan(poison);
   }
 
-  // If not, the line is rounded to zeros.
+  // If not, the row is rounded to zeros.
   bool usable() const { return finite && peak > 1e-30f; }
 
   float peak;

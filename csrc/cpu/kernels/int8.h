@@ -38,10 +38,10 @@ BIGRU_INLINE Words dot_bytes(Words sum, Words w, Words x) {
 #endif
 }
 
-// One turn of a tile's loop takes this many groups of weights, and bytes of each line.
+// One turn of a tile's loop takes this many groups of weights, and bytes of each row.
 constexpr int kTurnGroups = 1, kTurnBytes = 4;
 
-// Adds one turn of one panel to sum[row][column to column + 2]. The lines' bytes start at x[row] + at.
+// Adds one turn of one panel to sum[row][column to column + 2]. The rows' bytes start at x[row] + at.
 template <int Rows, int Columns>
 BIGRU_INLINE void add_turn(const std::uint32_t* words, const char* const* x, Index at,
                            Words (&sum)[Rows][Columns], int column) {

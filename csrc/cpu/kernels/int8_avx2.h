@@ -16,7 +16,7 @@ using Shorts = std::uint16_t __attribute__((vector_size(4 * kLanes)));
 struct Turn {
   std::uint32_t groups[4];  // bytes in [-64, 64], so that a pair of products does not saturate
   std::uint32_t starts;     // for each set, 16 bits that take back the weights' offset; sums wrap until then
-  std::uint32_t steps;      // for each set, a multiple of the line's scale
+  std::uint32_t steps;      // for each set, a multiple of the row's scale
 };
 
 constexpr int kTurnGroups = 4, kTurnBytes = sizeof(Turn);

@@ -16,10 +16,19 @@ enum class Function {
 };
 // clang-format on
 
-enum class Format { Float32, Bfloat16, Int8 };
+// The first four are the precisions that a model can ask for.
+enum class Format {
+  Float32,
+  Bfloat16,
+  Int8,
+  Bfloat16Dot,    // the inputs are rounded to bfloat16 too
+  Bfloat16Pairs,  // the same, by the processor's instruction for pairs of products
+  RowMajor,       // float32 [width][depth], not packed: a layer that screening reads row by row
+};
 
 // Weights as `words[panels][groups][3][lanes]`. A word holds 1, 2 or 4 consecutive weights of one output.
-// A panel's three vectors are consecutive outputs of a linear layer, or the gates r, z, n of `lanes` units.
+// A vector holds `lanes` consecutive outputs, and a panel three vectors. In a recurrent matrix, the vectors
+// are each gate of one block of `lanes` units, then each gate of the next block.
 struct Matrix {
   Format format = Format::Float32;
   const std::uint32_t* words = nullptr;
@@ -31,12 +40,19 @@ struct Matrix {
   bool finite = true;
 };
 
-// One input vector of a product, and where its result goes. `out` overlaps nothing that is read.
+// One input vector of a product, and where its result goes. No result overlaps anything that is read.
 struct ProductRow {
+  ProductRow() = default;  // kernels keep arrays of these, and fill only the front
+  ProductRow(const float* x, const float* hidden, const float* addend, float* out,
+             const float* memory = nullptr, float* memory_out = nullptr)
+      : x(x), hidden(hidden), addend(addend), out(out), memory(memory), memory_out(memory_out) {}
+
   const float* x;       // [depth]
-  const float* hidden;  // [width], GRU only
-  const float* addend;  // [width], or a GRU's input gates [3 * width]
+  const float* hidden;  // of a recurrent layer
+  const float* addend;  // [width], or the input's side of a recurrent layer's gates
   float* out;           // [width]
+  const float* memory;  // an LSTM's cell state [width], and where its next value goes
+  float* memory_out;
 };
 
 constexpr Index kMaxPatchRows = 64;
@@ -44,13 +60,36 @@ constexpr Index kMaxPatchRows = 64;
 // The part of a product that one call computes.
 struct Patch {
   const ProductRow* rows;
-  Index count;  // 1 to kMaxPatchRows
-  Index first_panel, last_panel;
-  bool backwards;  // start with the panels that a forward sweep left in the cache
-  void* scratch;   // scratch_bytes() of the deepest matrix, for int8
+  Index count;        // 1 to kMaxPatchRows
+  Index first, last;  // panels; for a recurrent layer, blocks of units
+  bool backwards;     // start with the weights that a forward sweep left in the cache
+  void* scratch;      // scratch_bytes() of the deepest matrix whose inputs are rounded or gathered
 };
 
-constexpr Index scratch_bytes(Index depth) { return (2 * kMaxPatchRows + 2) * (2 * depth + 128); }
+constexpr Index scratch_bytes(Index depth) { return (2 * kMaxPatchRows + 4) * (2 * depth + 128); }
+
+// As in PyTorch, with the gates in its order. The last two are the plain RNN.
+enum class Cell { Gru, Lstm, Tanh, Relu };
+
+constexpr int gate_count(Cell cell) { return cell == Cell::Gru ? 3 : cell == Cell::Lstm ? 4 : 1; }
+
+// One direction of a recurrent layer.
+struct RecurrentLayer {
+  Cell cell;
+  const Matrix* recurrent;
+  const Matrix* input;  // null if the rows' addends hold the input's product already
+  const float* bias;    // [gates * width]
+};
+
+// A convolution over channels-last windows. A row's `x` is the corner of its window.
+struct Filter {
+  const Matrix* weight;
+  const Index* offsets;  // [depth]: where each input lies, from the corner
+  Index run;             // this many inputs at a time lie side by side
+  const float* bias;     // [width]
+  Function activation;
+  Index pooled;  // this many rows in turn give one result, their maximum, which goes to the first one's `out`
+};
 
 // What bounds a float32 layer from above; see docs/screening.md.
 struct Bounds {
@@ -72,15 +111,22 @@ struct Kernels {
   Index lanes;
   int int8_offset;  // added to each int8 weight when it is packed
   int int8_groups;  // an int8 matrix is padded to a multiple of this many groups
+  bool has_bfloat16_pairs;
 
   void (*linear)(const Matrix& weight, Function activation, const Patch& patch);
-  // `input` may be null; bias is [3 * width].
-  void (*gru)(const Matrix& recurrent, const Matrix* input, const float* bias, const Patch& patch);
+  // One step of each row.
+  void (*step)(const RecurrentLayer& layer, const Patch& patch);
+  // The rows are successive steps of one sequence, and the patch has all the units. There is no `input`.
+  void (*steps)(const RecurrentLayer& layer, const Patch& patch);
+  void (*convolve)(const Filter& filter, const Patch& patch);
+  // Each output reads its own channel. The weight is float32, and its depth is the number of taps.
+  void (*convolve_depthwise)(const Filter& filter, const Patch& patch);
   // Writes values that `linear` cannot exceed, or NaN. Activations get 8 bits a plane (1 or 2 planes).
   void (*upper_bounds)(const Bounds& bounds, int planes, const Patch& patch);
-  // sums[i] = row ids[i] of weight [.., depth] times x, with the very roundings of `linear`.
-  void (*rescore)(const float* weight, Index depth, const float* x, const std::int32_t* ids, Index count,
-                  float* sums);
+  // sums[i] = row ids[i] of weight [.., depth] times x, with the very roundings of `linear`: on a float32
+  // matrix, or if `as_bfloat16` on a Format::Bfloat16 one.
+  void (*rescore)(const float* weight, Index depth, bool as_bfloat16, const float* x, const std::int32_t* ids,
+                  Index count, float* sums);
 
   // The operands that the function does not take are not read. `out` may be one of them.
   void (*map)(Function function, const float* a, const float* b, const float* c, Index n, float* out);

@@ -1,5 +1,7 @@
 // Compiled once for each instruction set, with BIGRU_ISA set to its name.
-#include "cpu/kernels/products.h"
+#include "cpu/kernels/convolution.h"
+#include "cpu/kernels/recurrent.h"
+#include "cpu/kernels/screening.h"
 
 #define BIGRU_QUOTE_TOKEN(name) #name
 #define BIGRU_QUOTE(name) BIGRU_QUOTE_TOKEN(name)
@@ -12,8 +14,12 @@ constinit const Kernels BIGRU_ISA = {
     .lanes = kLanes,
     .int8_offset = kInt8Offset,
     .int8_groups = kTurnGroups,
+    .has_bfloat16_pairs = kHasBfloat16Pairs,
     .linear = linear,
-    .gru = gru,
+    .step = step,
+    .steps = steps,
+    .convolve = convolve,
+    .convolve_depthwise = convolve_depthwise,
     .upper_bounds = upper_bounds,
     .rescore = rescore,
     .map = map,

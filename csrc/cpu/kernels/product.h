@@ -1,0 +1,197 @@
+// How a few dozen rows are multiplied by a matrix: their rounding, and their division into tiles.
+#pragma once
+
+#include "cpu/kernels/tiles.h"
+
+namespace bigru {
+namespace {
+
+// Calls body(start, count) to cover [first, last), with as few and as even counts as `most` allows.
+template <class Body>
+BIGRU_INLINE void sweep(Index first, Index last, Index most, bool backwards, Body body) {
+  for (Index left = last - first, count; left > 0; left -= count) {
+    count = left <= most ? left : left < 2 * most ? (left + 1) / 2 : most;
+    body(backwards ? first + left - count : last - left, count);
+  }
+}
+
+// Both are odd numbers of cache lines, so that the rows of a tile do not share a cache set.
+constexpr Index byte_stride(Index depth) {
+  return ((depth / (4 * kTurnGroups) * kTurnBytes + kTurnBytes + 63) / 64 | 1) * 64;
+}
+constexpr Index word_stride(Index words) { return ((words + 15) / 16 | 1) * 64; }
+
+// A row as the matrix's tiles read it. A rounded row takes the front of the scratch, which moves on.
+BIGRU_INLINE Factor factor_of(const Matrix& m, const float* x, char*& scratch) {
+  char* const place = scratch;
+  if (m.format == Format::Int8) {
+    scratch += byte_stride(m.depth);
+    return quantize(x, m.depth, reinterpret_cast<std::int8_t*>(place), nullptr);
+  }
+  if (m.format == Format::Bfloat16Dot) {
+    scratch += word_stride(m.depth);
+    round_to_floats(x, m.depth, reinterpret_cast<float*>(place));
+    return {place, 1, 0};
+  }
+  if (kHasBfloat16Pairs && m.format == Format::Bfloat16Pairs) {
+    scratch += word_stride(m.groups);
+    round_to_pairs(x, m.depth, reinterpret_cast<std::uint32_t*>(place));
+    return {place, 1, 0};
+  }
+  return {x, 1, 0};
+}
+
+// Where a product goes: vector v of row r is first[r * pitch + v].
+struct Sums {
+  Vec* first;
+  Index pitch;
+  bool adds = false;  // to what is there
+};
+
+class Product {
+ public:
+  // With `offsets`, the matrix is float32 and the count a multiple of kTileRows.
+  // Only the matrix's first `vectors` vectors are sure to be computed; by default all are.
+  Product(const Matrix& m, const Factor* rows, Index count, Index vectors = -1,
+          const Index* offsets = nullptr)
+      : m_(m), rows_(rows), offsets_(offsets), vectors_(vectors < 0 ? 3 * m.panels : vectors) {
+    format_ = m.format == Format::Bfloat16Dot ? Format::Bfloat16 : m.format;
+    const int total = static_cast<int>(count);
+    const int most_rows = format_ == Format::Int8 ? kInt8Rows : kTileRows;
+    tiles_ = 1, height_ = total, taller_ = 0;
+    if (total > most_rows) {
+      tiles_ = (total + most_rows - 1) / most_rows;
+      height_ = total / tiles_;
+      taller_ = total % tiles_;
+    }
+    // A tile of four rows takes all of AVX2's registers, and has none left to decode bfloat16 with.
+    const bool widens = kTileRows == 4 && format_ == Format::Bfloat16 && count >= kTileRows;
+    unpacks_ = widens || format_ == Format::RowMajor;
+    tile_panels_ = unpacks_ ? 1 : most_panels(count);
+    ahead_step_ = ((widens ? 2 : 4) * kPanel + tiles_ - 1) / tiles_;
+    // Short tiles outrun the second-level cache, so they all share a strip that stays in the first.
+    const bool in_strips =
+        kTileRows < 8 && tiles_ > 1 && format_ != Format::Int8 && m.groups > 3 * kStripGroups / 2;
+    strip_groups_ = widens      ? kStripGroups / 2
+                    : unpacks_  ? kStripGroups
+                    : in_strips ? m.groups / (m.groups / kStripGroups) + 1
+                                : m.groups;
+  }
+
+  // The most panels that multiply() takes.
+  Index tile_panels() const { return tile_panels_; }
+
+  __attribute__((noinline)) void multiply(Index panel, Index panels, const Sums& sums) const {
+    Index first = 0;
+    do {
+      const Index last = lesser(first + strip_groups_, m_.groups);
+      const std::uint32_t* words = m_.words + (panel * m_.groups + first) * kPanel;
+      const auto ahead = reinterpret_cast<std::uintptr_t>(words + (last - first) * kPanel);
+      Strip strip{format_,    words,    panel, first,      last, sums.adds || first,
+                  sums.pitch, offsets_, ahead, ahead_step_};
+      if (unpacks_) {
+        run_unpacked(strip, sums.first);
+      } else {
+        run_tiles(strip, static_cast<int>(panels), sums.first);
+      }
+      first = last;
+    } while (first < m_.groups);
+  }
+
+  // Any number of panels.
+  BIGRU_INLINE void multiply_all(Index first, Index last, bool backwards, const Sums& sums) const {
+    sweep(first, last, tile_panels_, backwards, [&](Index panel, Index panels) {
+      multiply(panel, panels, {sums.first + 3 * (panel - first), sums.pitch, sums.adds});
+    });
+  }
+
+ private:
+  static constexpr Index kStripGroups = 16384 / (4 * kPanel) / 16 * 16;
+
+  BIGRU_INLINE void run_tiles(Strip& strip, int panels, Vec* sums) const {
+    const int columns = static_cast<int>(lesser<Index>(3, vectors_ - 3 * strip.panel));
+    const bool has_full_tiles = strip.format == Format::Float32 || strip.format == Format::Bfloat16Pairs;
+    for (int tile = 0, first = 0; tile < tiles_; ++tile) {
+      const int rows = height_ + (tile < taller_);
+      if (rows == kTileRows && has_full_tiles) {
+        run_full_tile(m_, rows_ + first, columns, strip, sums + first * strip.pitch);
+      } else {
+        run_tile(m_, rows_ + first, rows, panels, strip, sums + first * strip.pitch);
+      }
+      strip.ahead += ahead_step_ * (strip.last - strip.first);
+      first += rows;
+    }
+  }
+
+  // Turns one panel's strip into packed float32, once for all the tiles.
+  __attribute__((noinline)) void run_unpacked(Strip& strip, Vec* sums) const {
+    alignas(64) float floats[kStripGroups * kPanel];
+    if (format_ == Format::RowMajor) {
+      transpose(strip, floats);
+    } else {
+      widen(strip, floats);
+      strip.first *= 2;
+      strip.last = lesser(2 * strip.last, m_.depth);
+    }
+    strip.format = Format::Float32;
+    strip.words = reinterpret_cast<const std::uint32_t*>(floats);
+    run_tiles(strip, 1, sums);
+  }
+
+  static BIGRU_INLINE void widen(const Strip& strip, float* floats) {
+    for (Index group = 0; group < strip.last - strip.first; ++group) {
+      BIGRU_UNROLL for (int i = 0; i < kPanel; i += kLanes) {
+        const Words pairs = load<Words>(strip.words + group * kPanel + i);
+        store(floats + 2 * group * kPanel + i, earlier_of(pairs));
+        store(floats + (2 * group + 1) * kPanel + i, later_of(pairs));
+      }
+    }
+  }
+
+  // Meanwhile it fetches its share of the next panel in order, which dozens of short streams would not do.
+  BIGRU_INLINE void transpose(const Strip& strip, float* floats) const {
+    const float* weight = reinterpret_cast<const float*>(m_.words);
+    auto ahead = reinterpret_cast<std::uintptr_t>(strip.words) + 4 * kPanel * m_.depth;
+    for (int vector = 0; vector < 3; ++vector) {
+      const float* rows[kLanes];
+      for (int lane = 0; lane < kLanes; ++lane)
+        rows[lane] = weight + lesser(strip.panel * kPanel + vector * kLanes + lane, m_.width - 1) * m_.depth;
+      float* to = floats + vector * kLanes;
+      Index k = strip.first;
+      for (; k + 4 <= strip.last; k += 4, to += 4 * kPanel) {
+        BIGRU_UNROLL for (int i = 0; i < kLanes; i += 4, ahead += 64)
+            __builtin_prefetch(reinterpret_cast<void*>(ahead), 0, 2);
+        Vec columns[4];
+        load_transposed(rows, k, columns);
+        BIGRU_UNROLL for (int j = 0; j < 4; ++j) store(to + j * kPanel, columns[j]);
+      }
+      for (; k < strip.last; ++k, to += kPanel)
+        for (int lane = 0; lane < kLanes; ++lane) to[lane] = rows[lane][k];
+    }
+  }
+
+  const Matrix& m_;
+  const Factor* rows_;
+  const Index* offsets_;
+  Index vectors_;
+  Format format_;
+  int tiles_, height_, taller_;  // the first `taller_` tiles have one row more
+  int tile_panels_;
+  bool unpacks_;
+  std::uintptr_t ahead_step_;
+  Index strip_groups_;
+};
+
+constexpr Index vectors_in(Index values) { return (values + kLanes - 1) / kLanes; }
+
+// Fills `factors` with one operand of each of the patch's rows.
+inline void prepare(const Matrix& m, const Patch& patch, const float* ProductRow::* operand, char*& scratch,
+                    Factor* factors) {
+  // Other cores wrote part of a lone row. Asked for all at once, its pieces arrive in the time of one.
+  for (Index k = 0; patch.count == 1 && k < lesser<Index>(m.depth, 1024); k += 16)
+    __builtin_prefetch(patch.rows[0].*operand + k);
+  for (Index i = 0; i < patch.count; ++i) factors[i] = factor_of(m, patch.rows[i].*operand, scratch);
+}
+
+}  // namespace
+}  // namespace bigru

@@ -1,0 +1,67 @@
+"""The convolution kernels against float64, for each instruction set."""
+
+import numpy as np
+import pytest
+from native.plans import N, forward_plan, normal, run_forward, weight
+from native.test_operations import check, ragged
+
+from bigru_rt._plan import build, ops
+
+pytestmark = pytest.mark.usefixtures("instruction_set")
+
+# The weight's shape [groups, filters, height, width, channels], and the other arguments.
+KINDS = {
+    "one channel": ((1, 32, 3, 3, 1), {"pool": (2, 2), "activation": "relu"}),
+    "odd": ((1, 67, 2, 3, 19), {"pool": (1, 3), "activation": "tanh"}),
+    "wide with strides": ((1, 17, 5, 4, 40), {"stride": (2, 3)}),
+    "dilated": ((1, 5, 2, 3, 7), {"dilation": (3, 2), "activation": "sigmoid"}),
+    "grouped": ((3, 21, 3, 1, 5), {"pool": (2, 1)}),
+    "depthwise": ((53, 1, 3, 2, 1), {"dilation": (1, 2), "pool": (2, 2), "activation": "relu"}),
+    "many filters": ((1, 250, 7, 1, 9), {}),
+}
+
+
+def plan_of(kind, images=()):
+    """The image's width is the row's length, so that the strides differ from row to row."""
+    shape, options = KINDS[kind]
+    x = ops.given((N, *images, 7, shape[0] * shape[-1]), 0)
+    filters = ops.const(normal(0, *shape, scale=np.prod(shape[2:]) ** -0.5))
+    image = ops.elementwise(build.move(x, 0, -2), fn="neg")
+    return forward_plan(
+        [x], ops.convolution(image, filters, weight(1, shape[0] * shape[1]), **options)
+    ), x.shape[1:]
+
+
+@pytest.mark.parametrize("images", [(), (3,)])
+@pytest.mark.parametrize("kind", KINDS)
+def test_against_float64(kind, images):
+    plan, shape = plan_of(kind, images)
+    for lengths in [(5,), (6, 6, 41, 9)]:
+        check(plan, *ragged(*shape, lengths=lengths))
+
+
+@pytest.mark.parametrize(
+    ("precision", "tolerance"), [("bfloat16", 0.02), ("bfloat16_dot", 0.03), ("int8", 0.08)]
+)
+@pytest.mark.parametrize("kind", KINDS)
+def test_reduced_precision_stays_close(kind, precision, tolerance):
+    plan, shape = plan_of(kind)
+    check(plan, *ragged(*shape, lengths=(5, 41)), precision=precision, tolerance=tolerance)
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_a_row_has_the_same_bits_in_any_batch_and_on_any_threads(kind):
+    plan, shape = plan_of(kind)
+    row = normal(0, 5, *shape)
+    alone = run_forward(plan, row, threads=1)[0][0]
+    for count, threads in [(1, 3), (3, 1), (40, 2)]:
+        np.testing.assert_array_equal(run_forward(plan, *[row] * count, threads=threads)[0][count - 1], alone)
+
+
+@pytest.mark.parametrize("kind", ["one channel", "depthwise"])
+def test_pooling_keeps_nan_wherever_it_lies(kind):
+    plan, shape = plan_of(kind)
+    rows = [normal(0, 9, *shape) for _ in range(4)]
+    for row, place in zip(rows, [(0, 0), (3, 0), (0, 3), (3, 3)]):
+        row[place] = np.nan
+    check(plan, *rows)
