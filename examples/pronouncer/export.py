@@ -10,6 +10,7 @@ from lexicon import (
     MAX_PHONEMES,
     PAD_ID,
     Lexicon,
+    compiled,
     describe_errors,
     letter_tokenizer,
     load_cmudict,
@@ -26,7 +27,7 @@ DECODINGS = [("greedy", "float32", 1), ("beam 4", "float32", 4), ("greedy, int8"
 
 def export(model: Pronouncer, path: Path) -> None:
     letters = letter_tokenizer()
-    example = torch.tensor([letters.compile().encode("example").ids])
+    example = torch.tensor([compiled(letters).encode("example").ids])
     runtime = bigru_rt.compile(
         model.start,
         model.step,

@@ -8,7 +8,7 @@ import hashlib
 import re
 import string
 from collections.abc import Mapping
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from tokenizers import Regex, Tokenizer, models, normalizers, pre_tokenizers
 
@@ -56,6 +56,11 @@ def split_by_word(lexicon: Lexicon) -> Split:
         else:
             split.train[word] = pronunciations
     return split
+
+
+def compiled(tokenizer: Tokenizer) -> Any:
+    """The form that encodes and decodes, which is an object of its own since tokenizers 1.0."""
+    return tokenizer.compile() if hasattr(tokenizer, "compile") else tokenizer
 
 
 def letter_tokenizer() -> Tokenizer:

@@ -17,6 +17,7 @@ from lexicon import (
     PAD_ID,
     Lexicon,
     Split,
+    compiled,
     describe_errors,
     letter_tokenizer,
     load_cmudict,
@@ -51,7 +52,7 @@ class Batch(NamedTuple):
 
 def group_by_length(lexicon: Lexicon) -> list[Batch]:
     """Every listed pronunciation, in one batch for each number of letters."""
-    letters, phonemes = letter_tokenizer().compile(), phoneme_tokenizer().compile()
+    letters, phonemes = compiled(letter_tokenizer()), compiled(phoneme_tokenizer())
     groups = defaultdict(list)
     for word, listed in lexicon.items():
         source = letters.encode(word).ids
@@ -109,7 +110,7 @@ def mean_loss(model: Pronouncer, batches: list[Batch], label_smoothing: float = 
 @torch.no_grad()
 def pronounce(model: Pronouncer, words: list[str]) -> dict[str, str]:
     """Greedy decoding in PyTorch alone."""
-    letters, phonemes = letter_tokenizer().compile(), phoneme_tokenizer().compile()
+    letters, phonemes = compiled(letter_tokenizer()), compiled(phoneme_tokenizer())
     groups = defaultdict(list)
     for word in words:
         groups[len(letters.encode(word))].append(word)

@@ -8,7 +8,6 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-pytest.importorskip("tokenizers", minversion="1.0")
 event_accumulator = pytest.importorskip("tensorboard.backend.event_processing.event_accumulator")
 
 SOUNDS = {"a": "AE1", "b": "B", "x": "K S", "e": ""}
@@ -57,11 +56,11 @@ def test_a_padded_batch_agrees_with_its_rows_alone_and_unpadded(example):
 
 
 def test_the_tokenizers_clean_up_letters_and_space_out_phonemes(example):
-    letters = example.lexicon.letter_tokenizer().compile()
+    letters = example.lexicon.compiled(example.lexicon.letter_tokenizer())
     ids = letters.encode(" Café\N{RIGHT SINGLE QUOTATION MARK}s  St.9\n").ids
     assert [example.lexicon.LETTERS[index] for index in ids] == [*"cafe's-st.", "<unk>"]
 
-    phonemes = example.lexicon.phoneme_tokenizer().compile()
+    phonemes = example.lexicon.compiled(example.lexicon.phoneme_tokenizer())
     ids = [*phonemes.encode("HH AH0 L OW1").ids, example.lexicon.EOS_ID, example.lexicon.PAD_ID]
     assert phonemes.decode(ids) == "HH AH0 L OW1"
 
