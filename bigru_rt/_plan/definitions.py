@@ -23,6 +23,7 @@ class Kind(enum.Enum):
     CONSTANT = enum.auto()
     INPUT = enum.auto()  # comes with the row
     STEP_INPUT = enum.auto()  # changes from step to step
+    LOOP_INPUT = enum.auto()  # changes from turn to turn
     EFFECT = enum.auto()  # runs for what it checks or sets; nothing reads its value
     OPAQUE = enum.auto()  # depends on more than its operands
 

@@ -10,9 +10,9 @@ from typing import Any
 import numpy as np
 
 from .definitions import Kind
-from .graph import Node
+from .graph import Node, body_of
 from .ops import GuardError as GuardError
-from .ops import concrete
+from .ops import Loop, concrete
 from .sizes import evaluate_real
 
 
@@ -39,7 +39,37 @@ def compute(node: Node, operands: list[np.ndarray], symbols: list[int]) -> Any:
 def evaluate_nodes(
     nodes: Iterable[Node], values: dict[Node, np.ndarray], symbols: list[int], dtype: type = np.float64
 ) -> None:
-    """Adds each node to `values`, in order. Inputs, slots and the token must be there already."""
+    """Adds each node to `values`, in order. Inputs, slots and the token must be there already.
+
+    Nodes inside a loop are left to their scan.
+    """
     for node in nodes:
-        if node.kind not in (Kind.INPUT, Kind.STEP_INPUT):
-            values[node] = np.asarray(compute(node, [values[x] for x in node.inputs], symbols), dtype)
+        if not node.loops:
+            _evaluate(node, values, symbols, dtype)
+
+
+def _evaluate(node: Node, values: dict[Node, Any], symbols: list[int], dtype: type) -> None:
+    if node.op == "scan":
+        values[node] = _run_scan(node, values, symbols, dtype)
+    elif node.kind not in (Kind.INPUT, Kind.STEP_INPUT, Kind.LOOP_INPUT):
+        values[node] = np.asarray(compute(node, [values[x] for x in node.inputs], symbols), dtype)
+
+
+def _run_scan(scan: Node, outer: dict[Node, Any], symbols: list[int], dtype: type) -> list[Any]:
+    loop = Loop.of(scan)
+    positions = range(*concrete((loop.length,), symbols))[:: -1 if loop.position["reverse"] else 1]
+    states = {state: outer[state.inputs[1]] for state in loop.updates}
+    stacked: list[np.ndarray] = [
+        np.zeros((len(positions), *concrete(x.shape, symbols)), dtype) for x in loop.outputs
+    ]
+    values, turns = {x: outer[x] for x in scan.reads}, 0
+    for position in positions:
+        values |= states | {loop.position: np.asarray(position, dtype)}
+        for node in body_of(scan):
+            _evaluate(node, values, symbols, dtype)
+        for array, output in zip(stacked, loop.outputs):
+            array[position] = values[output]
+        states, turns = {state: values[update] for state, update in loop.updates.items()}, turns + 1
+        if loop.stop is not None and values[loop.stop]:
+            break
+    return [*states.values(), *stacked, turns]

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Container, Iterable
+from collections.abc import Callable, Container, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
@@ -19,6 +19,16 @@ class Node:
     inputs: tuple[Node, ...]
     shape: Shape
     attrs: dict[str, Any] = field(default_factory=dict)
+    loops: frozenset[int] = field(init=False, default=frozenset())  # the depths of the loops that it is in
+
+    def __post_init__(self) -> None:
+        loops = frozenset[int]().union(*(x.loops for x in self.inputs))
+        if self.op == "position":
+            loops |= {self["depth"]}
+        elif self.op == "scan":
+            loops -= {self.inputs[0]["depth"]}
+        if loops:
+            object.__setattr__(self, "loops", loops)
 
     def __getitem__(self, name: str) -> Any:
         return self.attrs[name]
@@ -40,6 +50,17 @@ class Node:
         return [self.inputs[k] for k in self.definition.weights if k < len(self.inputs)]
 
     @property
+    def reads(self) -> Sequence[Node]:
+        """What must be computed before it: its inputs, or for a scan what its body takes from outside."""
+        return self._loop_nodes[0] if self.op == "scan" else self.inputs
+
+    @cached_property
+    def _loop_nodes(self) -> tuple[list[Node], list[Node]]:
+        depth = self.inputs[0]["depth"]
+        nodes = ordered(self.inputs, through=lambda node: node.reads if depth in node.loops else ())
+        return [x for x in nodes if depth not in x.loops], [x for x in nodes if depth in x.loops]
+
+    @property
     def rank(self) -> int:
         return len(self.shape)
 
@@ -48,14 +69,30 @@ class Node:
         return all(isinstance(dim, int) for dim in self.shape)
 
 
-def ordered(roots: Iterable[Node], known: Container[Node] = ()) -> list[Node]:
+def body_of(scan: Node) -> list[Node]:
+    """The nodes that run on each turn, in order. The scan of an inner loop stands for its own body."""
+    return scan._loop_nodes[1]
+
+
+def with_bodies(nodes: Iterable[Node]) -> Iterator[Node]:
+    for node in nodes:
+        if node.op == "scan":
+            yield from with_bodies(body_of(node))
+        yield node
+
+
+def ordered(
+    roots: Iterable[Node],
+    known: Container[Node] = (),
+    through: Callable[[Node], Sequence[Node]] = lambda node: node.inputs,
+) -> list[Node]:
     """All that the roots need, inputs first, earlier roots first, stopping short of `known` nodes."""
     done: dict[Node, None] = {}
     for root in roots:
         stack = [root]
         while stack:
             node = stack[-1]
-            waiting = [x for x in node.inputs if x not in done and x not in known]
+            waiting = [x for x in through(node) if x not in done and x not in known]
             if waiting and node not in known:
                 stack.extend(reversed(waiting))
                 continue
@@ -134,18 +171,18 @@ class Plan:
     @cached_property
     def start_nodes(self) -> list[Node]:
         """The nodes that run once, in an order that binds each symbol before it is used."""
-        return [node for node in self.nodes if node not in self.varying]
+        return [node for node in self.nodes if node not in self.varying and not node.loops]
 
     @cached_property
     def kept(self) -> list[Node]:
         """The start's nodes that the steps read."""
-        read = [x for node in self.nodes if node in self.varying for x in node.inputs]
+        read = [x for node in self.nodes if node in self.varying and not node.loops for x in node.reads]
         read += [root for step in self.steps for root in step.roots]
         return [node for node in dict.fromkeys(read) if node not in self.varying]
 
     def step_nodes(self, roots: Iterable[Node]) -> list[Node]:
         """What a step must run to get these roots. Put its guards first."""
-        return ordered(roots, known=set(self.start_nodes))
+        return ordered(roots, set(self.start_nodes), lambda node: node.reads)
 
     def mapped(self, new: Callable[[Node], Node]) -> Plan:
         """The plan with each root replaced. A guard that became something else always holds."""

@@ -10,7 +10,7 @@ import numpy as np
 from . import build, fuse_convolution, ops, simplify
 from .fuse_attention import fuse_attention
 from .graph import Node, Plan
-from .rewriting import Facts, broadcast_axes, is_safe_factor, repeated_vector, rewrite, scalar_of, value_of
+from .rewriting import Facts, Variation, broadcast_axes, is_safe_factor, repeated_vector, rewrite, scalar_of, value_of
 from .sizes import Dim
 
 _LARGEST_TABLE = 2**22  # elements; a step reads one row, so this bounds only memory and load time
@@ -110,7 +110,7 @@ def split_linear(node: Node, facts: Facts) -> Node | None:
     for part in parts:
         (width,) = ops.concrete(part.shape[-1:], ())
         lookup = part if _is_lookup(part, node.shape[-1], facts) else None
-        kind = facts.varies(part), frozenset(broadcast_axes(part) - {part.rank - 1}), lookup
+        kind = facts.variation(part), frozenset(broadcast_axes(part) - {part.rank - 1}), lookup
         groups.setdefault(kind, []).append((part, range(offset, offset + width)))
         offset += width
     if len(groups) < 2:
@@ -121,9 +121,9 @@ def split_linear(node: Node, facts: Facts) -> Node | None:
         weight = node.inputs[1]["value"][:, [k for _, columns in members for k in columns]]
         return ops.linear(x, ops.const(weight), addend)
 
-    def cost(members: list[tuple[Node, range]]) -> tuple[bool, bool, int]:
+    def cost(members: list[tuple[Node, range]]) -> tuple[Variation, bool, int]:
         part = members[0][0]
-        return facts.varies(part), not _is_lookup(part, node.shape[-1], facts), -len(broadcast_axes(part))
+        return facts.variation(part), not _is_lookup(part, node.shape[-1], facts), -len(broadcast_axes(part))
 
     *cheap, costliest = sorted(groups.values(), key=cost)
     zero, addend = build.full(node.shape, 0), node.inputs[2]
@@ -150,7 +150,7 @@ def fuse_input_product(node: Node, facts: Facts) -> Node | None:
     if (
         not _is_plain_linear(gates)
         or not facts.is_private(gates)
-        or facts.varies(gates) != facts.varies(node)
+        or facts.variation(gates) != facts.variation(node)
     ):
         return None
     x, input_weight, addend = gates.inputs
@@ -158,7 +158,7 @@ def fuse_input_product(node: Node, facts: Facts) -> Node | None:
 
 
 def optimise(plan: Plan) -> Plan:
-    plan = rewrite(
+    plan = simplify.rewrite_and_hoist(
         plan, (*simplify.RULES, fold_affine, fuse_convolution.fold_affine, split_linear, fold_into_table)
     )
     fusions = (

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Callable, Sequence
-from typing import TypeVar
+from typing import NamedTuple, TypeVar
 
 import numpy as np
 
@@ -38,21 +38,35 @@ def value_of(node: Node, dtype: type = np.float32) -> np.ndarray:
     return values[node]
 
 
+class Variation(NamedTuple):
+    """When a value changes. One that must be computed less often compares as less."""
+
+    loops: tuple[int, ...]  # the depths of those that it is in
+    states: tuple[int, ...]  # and of those whose state it needs, so that it cannot be hoisted
+    by_step: bool
+
+
 class Facts:
     """What rules may ask about any node, old or new."""
 
     def __init__(self) -> None:
         self.readers: Counter[Node] = Counter()
         self._constant: dict[Node, bool] = {}
-        self._varying: dict[Node, bool] = {}
+        self._variation: dict[Node, Variation] = {}
 
     def is_constant(self, node: Node) -> bool:
         return fold_up(
             node, self._constant, lambda n, below: n.kind in _FOLDABLE and is_fixed(n) and all(below)
         )
 
-    def varies(self, node: Node) -> bool:
-        return fold_up(node, self._varying, lambda n, below: n.kind is Kind.STEP_INPUT or any(below))
+    def variation(self, node: Node) -> Variation:
+        def combine(each: Node, below: list[Variation]) -> Variation:
+            states = {each.inputs[0]["depth"]} if each.op == "carried" else set()
+            states = states.union(*(x.states for x in below)) & each.loops
+            by_step = each.kind is Kind.STEP_INPUT or any(x.by_step for x in below)
+            return Variation(tuple(sorted(each.loops)), tuple(sorted(states)), by_step)
+
+        return fold_up(node, self._variation, combine)
 
     def is_private(self, node: Node) -> bool:
         """Whether one reader has the node to itself."""

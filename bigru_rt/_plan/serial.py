@@ -106,6 +106,10 @@ def to_json(plan: Plan) -> tuple[dict[str, Any], dict[str, np.ndarray]]:
     return {"nodes": nodes, "input_symbols": plan.input_symbols, **roots, **steps}, tensors
 
 
+def _has_value(node: Node) -> bool:
+    return node.kind is not Kind.EFFECT and node.op != "scan"
+
+
 def _node(entry: Any, nodes: list[Node], tensors: dict[str, np.ndarray], symbols: int) -> Node:
     op, inputs, shape, stored = entry
     op = _VERSION_1_NAMES.get(op, op)
@@ -121,7 +125,8 @@ def _node(entry: Any, nodes: list[Node], tensors: dict[str, np.ndarray], symbols
     }
     shape = tuple(_dim(dim, symbols) for dim in shape)
     operands = [nodes[whole(k)] for k in inputs]
-    require(all(x.kind is not Kind.EFFECT for x in operands), "a guard or a bind has no value")
+    for x in operands:
+        require(_has_value(x) or (x.op, op) in (("guard", "scan"), ("scan", "result")), f"{x} has no value")
     types = DEFINITIONS[op].argument_types
     attrs = {name: tensors[x] if op == "const" else readers[types[name]](x) for name, x in stored.items()}
     node = ops.construct(op, operands, shape, attrs)
@@ -162,7 +167,9 @@ def _check_roots(plan: Plan) -> None:
         "the first step reads a slot",
     )
     values = [*plan.outputs, *(x for step in plan.steps for x in step.roots[len(step.guards) :])]
-    require(all(x.kind is not Kind.EFFECT for x in values), "a guard or a bind has no value")
+    require(all(map(_has_value, values)), "a result has no value")
+    roots = [*plan.effects, *values, *(guard for step in plan.steps for guard in step.guards)]
+    require(not any(x.loops for x in roots), "a value leaves its loop")
 
 
 def from_json(entry: Any, tensors: dict[str, np.ndarray]) -> Plan:

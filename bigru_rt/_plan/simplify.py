@@ -6,12 +6,14 @@ This is the form that is saved. `optimise.py` goes on from it.
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 
 import numpy as np
 
 from . import build, ops
 from .graph import Node, Plan
-from .rewriting import Facts, broadcast_axes, rewrite, scalar_of, value_of
+from .hoisting import hoist, prune
+from .rewriting import Facts, Rule, broadcast_axes, rewrite, scalar_of, value_of
 from .sizes import Dim, at_least, maximum, minimum
 
 _LARGEST_FOLD = 2**22  # elements that a fold may create beyond those that it reads
@@ -186,5 +188,11 @@ def require_settled(plan: Plan) -> Plan:
     return plan
 
 
+def rewrite_and_hoist(plan: Plan, rules: Sequence[Rule]) -> Plan:
+    plan = rewrite(prune(plan), rules)
+    hoisted = hoist(plan)
+    return plan if hoisted is plan else rewrite(hoisted, rules)
+
+
 def simplify(plan: Plan) -> Plan:
-    return require_settled(rewrite(plan, RULES))
+    return require_settled(rewrite_and_hoist(plan, RULES))

@@ -3,8 +3,6 @@
 #include <cmath>
 #include <utility>
 
-#include "cpu/row_ops.h"
-
 namespace bigru {
 
 Executor::Executor(const Engine& engine, Host& host)
@@ -121,15 +119,22 @@ std::span<const float> Executor::result(const Row& row, Role role) const {
 }
 
 void Executor::run(const Section& section, unsigned roles, Rows rows) {
+  run(section, 0, std::ssize(section.instructions), roles, rows);
+}
+
+void Executor::run(const Section& section, Index first, Index last, unsigned roles, Rows rows) {
   const std::vector<Instruction>& code = section.instructions;
   const auto skipped = [&](Index i) { return !(code[i].needed_for & roles); };
-  for (Index i = 0, end; i < std::ssize(code); i = end) {
+  for (Index i = first, end; i < last; i = end) {
     end = i + 1;
     if (skipped(i)) continue;
     const Index place = section.base + i;
     if (is_row_op(code[i].op)) {
-      while (end < std::ssize(code) && (skipped(end) || is_row_op(code[end].op))) ++end;
+      while (end < last && (skipped(end) || is_row_op(code[end].op))) ++end;
       run_row_ops(section, i, end, roles, rows);
+    } else if (code[i].op == Op::Loop) {
+      end += code[i].argument;
+      run_loop(section, i, rows);
     } else if (code[i].op == Op::RecurrentSequence) {
       run_sequences(code[i], place, rows);
     } else if (code[i].op == Op::Convolution) {
@@ -147,14 +152,6 @@ void Executor::run(const Section& section, unsigned roles, Rows rows) {
 }
 
 void Executor::run_row_ops(const Section& section, Index begin, Index end, unsigned roles, Rows rows) {
-  const auto each_op = [&](Row& row, auto body) {
-    for (Index i = begin; i < end; ++i) {
-      if (!(section.instructions[i].needed_for & roles)) continue;
-      const Resolved* resolved = reach(row, section.base + i);
-      if (!resolved) return;
-      if (resolved->parts) body(section.instructions[i], *resolved);
-    }
-  };
   double estimate = 0;
   for (const Row* row : rows) {
     for (Index i = begin; i < end && row->alive(); ++i) {
@@ -163,32 +160,36 @@ void Executor::run_row_ops(const Section& section, Index begin, Index end, unsig
         estimate += static_cast<double>(resolved.parts) * static_cast<double>(resolved.part_work);
     }
   }
-  // With enough rows, each thread takes some of them through the whole run.
-  if (const Index count = std::ssize(rows); count >= pool.threads() && estimate <= ThreadPool::kRound) {
+  // With enough rows, or too little work to share, each thread takes some of them through the whole run.
+  const Index count = std::ssize(rows);
+  if (estimate <= ThreadPool::kRound && count >= pool.slices(static_cast<Index>(estimate), kMaxThreads)) {
     const Index work = static_cast<Index>(estimate);
     const int slices = pool.slices(work, count);
     pool.run(slices, work, [&](int slice) {
-      for (Index r = count * slice / slices; r < count * (slice + 1) / slices; ++r) {
-        each_op(*rows[r], [&](const Instruction& instruction, const Resolved& resolved) {
-          run_parts(kernels, instruction, resolved, *rows[r], 0, resolved.parts);
-        });
-      }
+      for (Index r = count * slice / slices; r < count * (slice + 1) / slices; ++r)
+        run_row(kernels, section, begin, end, roles, *rows[r]);
     });
     return;
   }
   for (Row* row : rows) {
-    each_op(*row, [&](const Instruction& instruction, const Resolved& resolved) {
-      const auto parts = [&](int, Index first, Index last) {
-        run_parts(kernels, instruction, resolved, *row, first, last);
-      };
-      if (!may_fault(instruction.op)) return pool.split(resolved.parts, resolved.part_work, parts);
-      constexpr Index kStride = 256;
-      for (Index first = 0; first < resolved.parts && row->alive(); first += kStride) {
-        const Index count = std::min(kStride, resolved.parts - first);
-        parts(0, first, first + count);
-        pool.spend(count * resolved.part_work);
-      }
-    });
+    for (Index i = begin; i < end; ++i) {
+      const Instruction& instruction = section.instructions[i];
+      const Resolved* resolved = instruction.needed_for & roles ? reach(*row, section.base + i) : nullptr;
+      if (resolved) share_parts(instruction, *resolved, *row);
+    }
+  }
+}
+
+void Executor::share_parts(const Instruction& instruction, const Resolved& resolved, Row& row) {
+  const auto parts = [&](int, Index first, Index last) {
+    run_parts(kernels, instruction, resolved, row, first, last);
+  };
+  if (!may_fault(instruction.op)) return pool.split(resolved.parts, resolved.part_work, parts);
+  constexpr Index kStride = 256;
+  for (Index first = 0; first < resolved.parts && row.alive(); first += kStride) {
+    const Index count = std::min(kStride, resolved.parts - first);
+    parts(0, first, first + count);
+    pool.spend(count * resolved.part_work);
   }
 }
 

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "cpu/engine.h"
+#include "cpu/row_ops.h"
 #include "cpu/thread_pool.h"
 
 namespace bigru {
@@ -53,7 +54,10 @@ class Executor {
   float* scratch(Index position, Index floats, Index keep);
 
   void run(const Section& section, unsigned roles, Rows rows);
+  void run(const Section& section, Index first, Index last, unsigned roles, Rows rows);
   void run_row_ops(const Section& section, Index begin, Index end, unsigned roles, Rows rows);
+  void share_parts(const Instruction& instruction, const Resolved& resolved, Row& row);
+  void run_loop(const Section& section, Index index, Rows rows);  // in loops.cpp
   void bind(Row& row, const Resolved& resolved, Index position);
   void call_host(Row& row, const Instruction& instruction, const Resolved& resolved);
 
@@ -64,13 +68,5 @@ class Executor {
 
   bool odd_step_ = false;  // sweeps alternate, to begin with the weights that the last one left in the cache
 };
-
-// The row's view of an instruction, or null if the row is dead or dies of not fitting it.
-inline const Resolved* reach(Row& row, Index place) {
-  if (!row.alive()) return nullptr;
-  const Resolved& resolved = row.layout->instructions[place];
-  if (!resolved.fits) row.fault = {Cause::Shape};
-  return resolved.fits ? &resolved : nullptr;
-}
 
 }  // namespace bigru

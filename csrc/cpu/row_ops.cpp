@@ -9,6 +9,8 @@ namespace {
 void copy_strided(const float* from, Index from_step, Index n, float* to, Index to_step) {
   if (from_step == 0 && to_step == 1) {
     std::fill_n(to, n, *from);
+  } else if (from_step == 1 && to_step == 1) {
+    std::memmove(to, from, n * sizeof(float));
   } else {
     for (Index i = 0; i < n; ++i) to[i * to_step] = from[i * from_step];
   }
@@ -56,6 +58,15 @@ struct RowOp {
     if (!row.alive() || !row.in_range(index, views[1].vectors)) return;
     kernels.map(Function::Copy, vector(1, static_cast<Index>(index)), nullptr, nullptr, views[0].width,
                 vector(0, i));
+  }
+
+  // A Load or a Store, whose operand number `sequence` moves with the position.
+  void copy_at_position(int sequence, Index i) const {
+    const float position = *row.at(views[2]);
+    if (!row.alive() || !row.in_range(position, views[3].sizes[0])) return;
+    float* ends[] = {vector(0, i), vector(1, i)};
+    ends[sequence] += static_cast<Index>(position) * views[3].strides[0];
+    copy_strided(ends[1], views[1].step, views[0].width, ends[0], views[0].step);
   }
 
   void scatter() const {
@@ -161,6 +172,8 @@ void run_parts(const Kernels& kernels, const Instruction& instruction, const Res
       case Op::Map: op.map(i); break;
       case Op::Gather: op.gather(i); break;
       case Op::Scatter: op.scatter(); break;
+      case Op::Load: op.copy_at_position(1, i); break;
+      case Op::Store: op.copy_at_position(0, i); break;
       case Op::Reduce: op.reduce(i); break;
       case Op::Cumsum: op.cumsum(i); break;
       case Op::Softmax: kernels.softmax(op.vector(1, i), width, instruction.argument, op.vector(0, i)); break;
@@ -169,6 +182,17 @@ void run_parts(const Kernels& kernels, const Instruction& instruction, const Res
       default: break;
     }
     // clang-format on
+  }
+}
+
+void run_row(const Kernels& kernels, const Section& section, Index begin, Index end, unsigned roles,
+             Row& row) {
+  for (Index i = begin; i < end; ++i) {
+    const Instruction& instruction = section.instructions[i];
+    if (!(instruction.needed_for & roles)) continue;
+    const Resolved* resolved = reach(row, section.base + i);
+    if (!resolved) return;
+    if (resolved->parts) run_parts(kernels, instruction, *resolved, row, 0, resolved->parts);
   }
 }
 

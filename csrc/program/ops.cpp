@@ -24,7 +24,7 @@ bool agree(const View& a, const View& b, int skipped = 0) {
 }
 
 // Joins the axes that every operand walks as one, so that a Map gets long vectors.
-void merge_axes(std::vector<View>& views) {
+void merge_axes(std::span<View> views) {
   int kept = 0;
   for (int axis = 0; axis < views[0].rank; ++axis) {
     const Index size = views[0].sizes[axis];
@@ -187,6 +187,37 @@ constexpr OpDefinition kEnergy{
 constexpr OpDefinition kHost{Op::Host, Runner::Executor, 1,
                              [](const Signature& s) { return s.operands >= 1; }, all_contiguous};
 
+// [how many of the next instructions are its body] position, turns, places [n], maybe stop.
+// Each turn has the next of `places` as its position. A turn that leaves `stop` other than 0 is the last.
+constexpr OpDefinition kLoop{
+    Op::Loop, Runner::Executor, 2, [](const Signature& s) { return s.operands == 3 || s.operands == 4; },
+    [](const Fitting& v) {
+      const bool stop_fits = v.resolved.views.size() == 3 || v[3].rank == 0;
+      return v[0].rank == 0 && v[1].rank == 0 && v[2].rank == 1 && v[2].width <= kMaxExact && stop_fits;
+    }};
+
+// Leaves a copy between the first two operands, and adds the sequence's first axis as a fourth.
+template <int kSequence>
+bool fit_at_position(const Fitting& v) {
+  if (v[kSequence].rank == 0 || v[2].rank != 0) return false;
+  View& axis = v.resolved.views.emplace_back(v[kSequence]);
+  View& entry = v[kSequence];
+  axis.rank = 1;
+  --entry.rank;
+  std::copy_n(axis.sizes + 1, entry.rank, entry.sizes);
+  std::copy_n(axis.strides + 1, entry.rank, entry.strides);
+  entry.count_vectors();
+  if (!agree(v[0], v[1])) return false;
+  if (v[0].count()) merge_axes({&v[0], 2});
+  return v.work(v[0].vectors, 2 * v[0].width);
+}
+
+// out [...], sequence [n, ...], position
+constexpr OpDefinition kLoad{Op::Load, Runner::FaultingRow, 1, takes<3>, fit_at_position<1>};
+
+// sequence [n, ...], x [...], position
+constexpr OpDefinition kStore{Op::Store, Runner::FaultingRow, 1, takes<3>, fit_at_position<0>};
+
 bool names_activation(const Signature& s) {
   const auto is = [&](auto... functions) { return ((s.argument == Index(functions)) || ...); };
   return is(Function::Copy, Function::Relu, Function::Tanh, Function::Sigmoid);
@@ -301,8 +332,7 @@ constexpr OpDefinition kTable[] = {kExpose,
                                    kLayerNorm,
                                    kMatmul,
                                    kEnergy,
-                                   kHost,
-                                   kLinear,
+                                   kHost, kLoop, kLoad, kStore, kLinear,
                                    kRecurrentStep,
                                    kRecurrentSequence,
                                    kConvolution};

@@ -80,8 +80,22 @@ void check_exposure(const Program& program, const Instruction& instruction, Inde
   }
 }
 
+// A body lies within the one around it, and holds nothing that changes the layout or must run.
+void check_loops(std::span<const Instruction> code, int depth) {
+  constexpr int kDeepest = 8;
+  for (Index i = 0; i < std::ssize(code); ++i) {
+    const Instruction& instruction = code[i];
+    expect(!depth || (instruction.op != Op::Bind && instruction.op != Op::Expose), "a loop binds or exposes");
+    if (instruction.op != Op::Loop) continue;
+    expect(depth < kDeepest && at_most(instruction.argument, std::ssize(code) - i - 1), "a loop has no end");
+    check_loops(code.subspan(i + 1, instruction.argument), depth + 1);
+    i += instruction.argument;
+  }
+}
+
 void check_section(const Program& program, Section& section, Phase phase) {
   section.exposed.fill(-1);
+  check_loops(section.instructions, 0);
   Index place = section.base, bound = program.input_symbols;
   for (const Instruction& instruction : section.instructions) {
     check_instruction(program, instruction, phase);

@@ -39,7 +39,8 @@ struct Operand {
 // clang-format off
 enum class Op {
   Expose, Check, Guard, Bind, Size, Iota, Map, Gather, Scatter, Reduce, Cumsum, Softmax, LayerNorm, Matmul,
-  Energy, Host, Linear, RecurrentStep, RecurrentSequence, Convolution,
+  Energy, Host, Loop, Load, Store,
+  Linear, RecurrentStep, RecurrentSequence, Convolution,
 };
 // clang-format on
 

@@ -34,6 +34,13 @@ def every_operation():
         plans.transposed(ops.matmul(ops.matmul(square, plans.transposed(square)), square)), "sum"
     )
     echoed = ops.host(mixed, shape=(66,), call=lambda operands, symbols: operands[0], label="echo")
+    t = ops.position(symbol(1), reverse=True)
+    total = ops.carried(t, echoed, 0)
+    following = ops.elementwise(total, ops.element(square, t), fn="add")
+    (echoed,), (totals,), _ = ops.loop(
+        t, {total: following}, [following], stop=ops.elementwise(t, t, fn="lt")
+    )
+    echoed = ops.elementwise(echoed, ops.reduce(plans.transposed(totals), "max"), fn="add")
     initial = ops.elementwise(ops.elementwise(echoed, fn="tanh"), plan.outputs[0], fn="mul")
     return replace(plan, outputs=(initial,), effects=(count, ops.guard(ops.size(N), "empty")))
 

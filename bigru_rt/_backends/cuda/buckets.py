@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..._plan.graph import Node
+from ..._plan.graph import Node, with_bodies
 from ..._plan.sizes import Dim, Real, Size
 from ..pytorch.extents import Extents, size_for
 
@@ -31,7 +31,7 @@ class Dims:
     """The run-time sizes that some nodes use. A graph reads them from a table, int64 [sizes, rows]."""
 
     def __init__(self, nodes: Iterable[Node]) -> None:
-        nodes = list(nodes)
+        nodes = list(with_bodies(nodes))
         axes = (dim for node in nodes for x in (node, *node.inputs) for dim in x.shape)
         others = (dim for node in nodes for dim in (*node.attrs.get("start", ()), node.attrs.get("dim")))
         self.axes = [dim for dim in dict.fromkeys(axes) if isinstance(dim, Size)]

@@ -84,7 +84,9 @@ class CudaEngine(pytorch.TorchEngine):
         self._step_dims: Dims | None = None
         step = self.program.schedule(False, pytorch.Want.LOGITS) if plan.step else []
         if any(node.definition.needs_host(node) for node in step):
-            self.shortfalls.append("the step calls Python, so it cannot be a CUDA graph")
+            self.shortfalls.append(
+                "the step calls Python or loops until a stop, so it cannot be a CUDA graph"
+            )
         elif "sampler" in self._usable:
             self._step_dims = StepGraphs.dims_of(self.program)
 

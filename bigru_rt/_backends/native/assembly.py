@@ -77,9 +77,9 @@ class _Assembler:
 
     def _instruction(self, call: Call) -> Instruction:
         argument = call.argument if call.size is None else self.size(call.size)
-        if call.op == Op.HOST and call.node is not None:
+        if call.function is not None:
             argument = len(self.functions)
-            self.functions.append(partial(_call_host, call.node["call"]))
+            self.functions.append(partial(_call_host, call.function))
         operands, weights = [*map(self._operand, call.operands)], [*map(self._weight, call.weights)]
         return Instruction(call.op, argument, operands, weights, call.number, call.needed_for, call.label)
 
@@ -91,16 +91,19 @@ class _Assembler:
             if call is calls[lowered.screened] or (call.op == Op.EXPOSE and call is not calls[0]):
                 last_use |= {x.buffer: calls[-1] for x in call.operands}
         free: dict[Dim, list[int]] = defaultdict(list)
-        instructions = []
-        for call in calls:
-            used = dict.fromkeys(x.buffer for x in call.operands)
+        instructions: list[Instruction] = []
+        while len(instructions) < len(calls):
+            # A loop's turns come back to each of its buffers, so it counts as one call.
+            first = calls[len(instructions)]
+            unit = calls[len(instructions) :][: 1 + first.argument] if first.op == Op.LOOP else [first]
+            used = dict.fromkeys(x.buffer for call in unit for x in call.operands)
             scratch = [buffer for buffer in used if buffer.space in (Space.START, Space.STEP)]
             for buffer in scratch:
                 if buffer not in self._buffer_numbers and free[buffer.size]:
                     self._buffer_numbers[buffer] = free[buffer.size].pop()
-            instructions.append(self._instruction(call))
+            instructions += map(self._instruction, unit)
             for buffer in scratch:
-                if last_use[buffer] is call:
+                if any(last_use[buffer] is call for call in unit):
                     free[buffer.size].append(self.number(buffer))
         return Section(instructions, lowered.screened)
 

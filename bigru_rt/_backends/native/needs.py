@@ -27,6 +27,7 @@ def factorable_attentions(plan: Plan) -> list[Node]:
         if node.op == "attention"
         and node in plan.varying
         and node.inputs[0] not in plan.varying
+        and not node.inputs[0].loops
         and node.inputs[2].op == "const"
         and np.linalg.norm(node.inputs[2]["value"].astype(np.float64)) <= _LARGEST_FACTORED_NORM
     ]
@@ -39,7 +40,7 @@ def tabled_gates(plan: Plan) -> set[Node]:
     for node in plan.nodes:
         for place, x in enumerate(node.inputs):
             # A gather of the start stays there, so that a bad index is the start's fault.
-            alongside = (x in plan.varying) == (node in plan.varying)
+            alongside = (x in plan.varying) == (node in plan.varying) and x.loops == node.loops
             (gates if place == 0 and node.op.startswith("recurrent_") and alongside else copied).add(x)
     return {x for x in gates - copied if x.op == "gather" and x.inputs[0].rank == 2}
 
@@ -47,7 +48,7 @@ def tabled_gates(plan: Plan) -> set[Node]:
 def layout_needs(plan: Plan) -> dict[Node, Need]:
     needs: dict[Node, Need] = {}
     for node in plan.nodes:
-        for operand, need in zip(node.inputs, LOWERINGS[node.op].needs(node) if node.inputs else ()):
+        for operand, need in zip(node.inputs, LOWERINGS[node.op].needs(node) if node.op in LOWERINGS else ()):
             needs[operand] = max(need, needs.get(operand, need))
     exposed = [node for step in plan.steps for node in results_of(step).values()] or plan.outputs
     return needs | dict.fromkeys(exposed, Need.CONTIGUOUS)

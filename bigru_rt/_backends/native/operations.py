@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable
+from dataclasses import replace
 from itertools import repeat
 from typing import TypeVar
 
 from ..._plan import ops
-from ..._plan.graph import Node
+from ..._plan.graph import Node, body_of
 from ..._plan.sizes import Dim
 from .program import CELLS, FUNCTIONS, Op, Space
 from .sections import LOWERINGS, Lowering, Need, SectionBuilder
@@ -75,7 +76,14 @@ def _one_call(section: SectionBuilder, node: Node, *operands: Strided) -> Stride
     return call.operands[0]
 
 
-_FIELDS = {"bool": "argument", "int": "argument", "Number": "size", "float": "number", "str": "label"}
+_FIELDS = {
+    "bool": "argument",
+    "int": "argument",
+    "Number": "size",
+    "float": "number",
+    "str": "label",
+    "HostCall": "function",
+}
 
 
 @lowers("concat")
@@ -166,3 +174,46 @@ def _attention(section: SectionBuilder, node: Node, *operands: Strided) -> Strid
     section.emit(Op.SOFTMAX, weights, energies)
     section.emit(Op.MATMUL, out.narrowed(0, 0, width).with_axis(0), weights.with_axis(0), values)
     return out
+
+
+@lowers("element")
+def _element(section: SectionBuilder, node: Node, x: Strided, position: Strided) -> Strided:
+    return section.emit(Op.LOAD, section.fresh(node.shape), x, position).operands[0]
+
+
+@lowers("result")
+def _result(section: SectionBuilder, node: Node, _: Strided) -> Strided:
+    return section.results[node.inputs[0]][node["index"]]
+
+
+@lowers("scan")
+def _scan(section: SectionBuilder, node: Node, *_: Strided) -> Strided:
+    loop, body = ops.Loop.of(node), section.for_body()
+    states = {x: section.copy(section.tensors[x.inputs[1]], section.fresh(x.shape)) for x in loop.updates}
+    stacked = [section.fresh((loop.length, *x.shape)) for x in loop.outputs]
+    places = section.emit(Op.IOTA, section.fresh((loop.length,))).operands[0]
+    if loop.position["reverse"]:
+        places = replace(places, offset=loop.length - 1, strides=(-1,))
+    position, turns, stop = (section.fresh(()) for _ in range(3))
+    if loop.stop is not None:
+        zero = _const(section, ops.const(0))
+        for x in stacked:
+            section.copy(replace(zero, sizes=x.sizes, strides=(0,) * len(x.sizes)), x)
+    header = section.emit(Op.LOOP, position, turns, places, *([] if loop.stop is None else [stop]))
+    first = len(section.calls)
+
+    body.tensors |= states | {loop.position: position}
+    body.lower(body_of(node))
+    for output, x in zip(loop.outputs, stacked):
+        body.emit(Op.STORE, x, body.tensors[output], position)
+    if loop.stop is not None:
+        body.copy(body.tensors[loop.stop], stop)
+    # All updates are read before any state is written.
+    buffers = {x.buffer for x in states.values()}
+    updates = [body.tensors[update] for update in loop.updates.values()]
+    updates = [body.copy(x, body.fresh(x.sizes)) if x.buffer in buffers else x for x in updates]
+    for update, state in zip(updates, states.values()):
+        body.copy(update, state)
+    header.argument = len(section.calls) - first
+    section.results[node] = [*states.values(), *stacked, turns]
+    return turns

@@ -10,7 +10,7 @@ from typing import NamedTuple
 import numpy as np
 
 from ..._plan.graph import Node
-from ..._plan.ops import require
+from ..._plan.ops import HostCall, require
 from ..._plan.sizes import Dim, Number, Shape, minimum, product
 from .program import ALWAYS, FUNCTIONS, Op, Space
 from .strides import Buffer, Strided, dense_strides, keeps_order
@@ -40,6 +40,7 @@ class Call:
     weights: Sequence[Node] = ()
     number: float = 0.0
     label: str = ""
+    function: HostCall | None = None
     needed_for: int = ALWAYS
 
 
@@ -52,12 +53,20 @@ class SectionBuilder:
         self.calls: list[Call] = []
         self.destinations: dict[Node, tuple[Buffer, Dim]] = {}  # with an offset
         self.key_factors: dict[Node, Strided] = {}  # for each attention that has them
-        self.node: Node | None = None
+        self.results: dict[Node, list[Strided]] = {}  # of each scan
+        self.node: Node | None = None  # what the calls are for; inside loops, the outermost scan
 
     def for_step(self, slots: dict[Node, Strided]) -> SectionBuilder:
         step = SectionBuilder(Space.STEP, self.needs, self.tabled)
         step.tensors, step.key_factors = self.tensors | slots, self.key_factors
         return step
+
+    def for_body(self) -> SectionBuilder:
+        """Adds its calls to this section. What it computes is not known outside."""
+        body = SectionBuilder(self.scratch, self.needs, self.tabled)
+        body.tensors, body.key_factors = dict(self.tensors), dict(self.key_factors)
+        body.calls, body.node = self.calls, self.node
+        return body
 
     def fresh(self, shape: Shape) -> Strided:
         return Strided.filling(Buffer(product(shape), self.scratch), shape)
@@ -89,13 +98,14 @@ class SectionBuilder:
                 offset += product(part.shape)
 
     def lower(self, nodes: Iterable[Node]) -> None:
+        around = self.node
         for node in nodes:
-            self.node = node
+            self.node = around or node
             if node not in self.tensors:
                 require(node.op in LOWERINGS, f"the plan does not list one of its {node.op} nodes")
-                value = LOWERINGS[node.op].emit(self, node, *(self.tensors[x] for x in node.inputs))
+                value = LOWERINGS[node.op].emit(self, node, *(self.tensors[x] for x in node.reads))
                 self.tensors[node] = self._meeting(value, self.needs.get(node, Need.NOTHING))
-        self.node = None
+        self.node = around
 
     def _meeting(self, x: Strided, need: Need) -> Strided:
         if need == Need.CONTIGUOUS:

@@ -94,7 +94,7 @@ class TorchEngine:
             self._check_fit(node, frame)
             frame.run([node])
         for node in program.conditions:
-            if node in plan.varying:
+            if node in plan.varying or node.loops:
                 self._check_fit(node, frame)
         return frame
 

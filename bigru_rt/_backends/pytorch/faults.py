@@ -22,18 +22,23 @@ class FaultLog:
 
     def __init__(self, codes: dict[Node, int], table: Tensor | None = None) -> None:
         self._codes, self.table = codes, table
+        self.active: Tensor | None = None  # in a loop, the rows that have not finished it
 
     def note(self, node: Node, bad: Tensor, index: Tensor | None = None, misfit: bool = False) -> None:
         if self.table is None:
             self.table = torch.zeros((2, len(bad)), dtype=torch.float32, device=bad.device)
         codes, indices = self.table
-        fresh = bad & (codes == 0)
+        fresh = bad & (codes == 0) if self.active is None else bad & (codes == 0) & self.active
         codes.masked_fill_(fresh, -self._codes[node] if misfit else self._codes[node])
         if index is not None:
             torch.where(fresh, index, indices, out=indices)
 
-    def dead(self, rows: int) -> np.ndarray:
-        return np.zeros(rows, bool) if self.table is None else download(self.table[0]) != 0
+    def dead_rows(self, rows: int, device: torch.device) -> Tensor:
+        """The rows whose values no longer matter, for now or for good."""
+        dead = (
+            torch.zeros(rows, dtype=torch.bool, device=device) if self.table is None else self.table[0] != 0
+        )
+        return dead if self.active is None else dead | ~self.active
 
     def read(self, extents: Extents) -> list[Fault]:
         if self.table is None:

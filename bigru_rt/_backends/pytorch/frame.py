@@ -5,6 +5,7 @@ A pass can be captured as a CUDA graph unless one of its nodes `needs_host`.
 
 from __future__ import annotations
 
+import copy
 import math
 from collections.abc import Iterable
 
@@ -16,13 +17,13 @@ from torch.nn import functional as F
 from ..._plan.definitions import Kind
 from ..._plan.graph import Node
 from ..._plan.sizes import Dim, Real
-from . import arithmetic, layout
+from . import arithmetic, layout, loops
 from .extents import Extents
 from .faults import FaultLog
 from .program import Program
 from .tensors import corner, download, resized, upload
 
-_SUPPLIED = (Kind.INPUT, Kind.STEP_INPUT, Kind.CONSTANT)
+_SUPPLIED = (Kind.INPUT, Kind.STEP_INPUT, Kind.LOOP_INPUT, Kind.CONSTANT)
 _LARGEST_SYMBOL = 2**24
 
 
@@ -33,12 +34,19 @@ class Frame:
         self.program, self.extents, self.values = program, extents, values
         self.faults = faults or FaultLog(program.codes)
         self.ceilings: dict[Node, float] = {}  # nodes known to lie in [0, ceiling), padding included
+        self._results: dict[Node, list[Tensor]] = {}  # of each scan
         self._tokens: Tensor | None = None
         self._token_ceiling = math.inf
 
     def give_tokens(self, tokens: Tensor, ceiling: float) -> None:
         """int64 [rows], all in [0, ceiling); an infinite ceiling promises nothing."""
         self._tokens, self._token_ceiling = tokens, ceiling
+
+    def inner(self, values: dict[Node, Tensor]) -> Frame:
+        """The frame of one turn of a loop."""
+        frame = copy.copy(self)
+        frame.values = self.values | values
+        return frame
 
     def __getitem__(self, node: Node) -> Tensor:
         if node not in self.values:
@@ -67,6 +75,19 @@ class Frame:
     def _zeros(self, shape: tuple[int, ...]) -> Tensor:
         return torch.zeros(shape, dtype=torch.float32, device=self.program.device)
 
+    def _dead(self) -> np.ndarray:
+        return download(self.faults.dead_rows(self.extents.rows, self.program.device))
+
+    def _scan(self, node: Node, *operands: Node) -> Tensor:
+        self._results[node] = loops.run_scan(self, node)
+        return self._results[node][-1]
+
+    def _result(self, node: Node, scan: Node) -> Tensor:
+        return self._results[scan][node["index"]]
+
+    def _element(self, node: Node, x: Node, position: Node) -> Tensor:
+        return layout.element(self[x], self[position])
+
     def _size(self, node: Node) -> Tensor:
         values = self.extents.tensor(node["dim"])
         return (values.view(torch.float64) if isinstance(node["dim"], Real) else values).float()
@@ -91,7 +112,7 @@ class Frame:
         value = self[x]
         is_size = (value >= 1) & (value <= _LARGEST_SYMBOL) & (value == value.floor())
         self.faults.note(node, ~is_size, value)
-        sizes, dead = download(value), self.faults.dead(self.extents.rows)
+        sizes, dead = download(value), self._dead()
         sizes[dead] = 1 if dead.all() else sizes[~dead][0]
         symbols = np.column_stack([self.extents.symbols, sizes.astype(np.int64)])
         self.extents = Extents(symbols, self.program.device)
@@ -99,7 +120,7 @@ class Frame:
 
     def _host(self, node: Node, *operands: Node) -> Tensor:
         result = np.zeros(self.extents.shape(node.shape), np.float32)
-        failed = self.faults.dead(self.extents.rows)
+        failed = self._dead()
         columns = [self.rows_of(x) for x in operands]
         for row in np.flatnonzero(~failed):
             shape = tuple(self.extents.sizes(dim)[row] for dim in node.shape)

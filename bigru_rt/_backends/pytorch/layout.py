@@ -13,16 +13,12 @@ from torch import Tensor
 from ..._plan.graph import Node
 from ..._plan.sizes import Shape
 from .extents import Extents
-from .tensors import along
-
-
-def _per_row(x: Tensor, rank: int) -> Tensor:
-    return x.reshape(len(x), *[1] * rank)
+from .tensors import along, per_row
 
 
 def _take(x: Tensor, indices: list[Tensor], node: Node, extents: Extents) -> Tensor:
     rows = torch.arange(extents.rows, dtype=torch.int64, device=x.device)
-    return x[(_per_row(rows, node.rank), *indices)].expand(extents.shape(node.shape))
+    return x[(per_row(rows, node.rank), *indices)].expand(extents.shape(node.shape))
 
 
 def view(node: Node, x: Tensor, extents: Extents) -> Tensor:
@@ -55,7 +51,7 @@ def _strided_starts(node: Node, extents: Extents) -> list[int] | None:
 def _view_indices(node: Node, extents: Extents) -> list[Tensor]:
     indices = []
     for axis, (origin, size) in enumerate(zip(node["start"], node.inputs[0].shape)):
-        index = _per_row(extents.tensor(origin), node.rank)
+        index = per_row(extents.tensor(origin), node.rank)
         for k, (moved, step) in enumerate(node["axes"]):
             if moved == axis:
                 index = index + step * along(extents.positions(node.shape[k]), k, node.rank)
@@ -83,12 +79,12 @@ def _keeps_padding_apart(before: Shape, after: Shape, extents: Extents) -> bool:
 
 
 def _reshape_indices(node: Node, extents: Extents) -> list[Tensor]:
-    flat = _per_row(extents.tensor(0), node.rank)
+    flat = per_row(extents.tensor(0), node.rank)
     for k, dim in enumerate(node.shape):
-        flat = flat * _per_row(extents.tensor(dim), node.rank) + along(extents.positions(dim), k, node.rank)
+        flat = flat * per_row(extents.tensor(dim), node.rank) + along(extents.positions(dim), k, node.rank)
     indices = []
     for dim in reversed(node.inputs[0].shape):
-        size = _per_row(extents.tensor(dim).clamp(min=1), node.rank)
+        size = per_row(extents.tensor(dim).clamp(min=1), node.rank)
         indices.append(flat % size)
         flat = flat // size
     return indices[::-1]
@@ -110,3 +106,7 @@ def concat(node: Node, parts: list[Tensor], extents: Extents) -> Tensor:
         return along(index.clamp(0, joined.shape[axis + 1] - 1), axis, node.rank)
 
     return joined.gather(axis + 1, extents.memo(node, skip_padding).expand(extents.shape(node.shape)))
+
+
+def element(x: Tensor, position: Tensor) -> Tensor:
+    return x[torch.arange(len(x), dtype=torch.int64, device=x.device), position.long()]

@@ -58,3 +58,8 @@ def resized(x: Tensor, shape: tuple[int, ...]) -> Tensor:
 def along(x: Tensor, axis: int, rank: int) -> Tensor:
     """Makes [rows, n] broadcast against a batched value of this rank, with n on the row's `axis`."""
     return x.reshape(x.shape[0], *(x.shape[1] if k == axis else 1 for k in range(rank)))
+
+
+def per_row(x: Tensor, rank: int) -> Tensor:
+    """Makes [rows] broadcast against a batched value of this rank."""
+    return x.reshape(len(x), *[1] * rank)

@@ -21,6 +21,7 @@ from .arithmetic import (
 from .convolution import MOST_POOLED, convolution
 from .layers import ACTIVATIONS, attention, linear
 from .layout import BROADCAST, concat, gather, reshape, scatter, view
+from .loops import Loop, carried, element, loop, position, result
 from .nodes import MAX_RANK, PlanError, concrete, conditions, construct, rebuild, require
 from .recurrent import GATES, one_position, recurrent_sequence, recurrent_step
 from .sources import GuardError, HostCall, bind, const, given, guard, host, iota, size, slot, token
