@@ -10,7 +10,16 @@ import numpy as np
 from . import build, fuse_convolution, ops, simplify
 from .fuse_attention import fuse_attention
 from .graph import Node, Plan
-from .rewriting import Facts, Variation, broadcast_axes, is_safe_factor, repeated_vector, rewrite, scalar_of, value_of
+from .rewriting import (
+    Facts,
+    Variation,
+    broadcast_axes,
+    is_safe_factor,
+    repeated_vector,
+    rewrite,
+    scalar_of,
+    value_of,
+)
 from .sizes import Dim
 
 _LARGEST_TABLE = 2**22  # elements; a step reads one row, so this bounds only memory and load time
