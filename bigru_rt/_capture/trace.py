@@ -12,6 +12,7 @@ import math
 import os
 import sys
 from collections import defaultdict
+from collections.abc import Callable
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -27,6 +28,8 @@ from .time_loops import TimeLoops
 
 _OURS = tuple(os.path.join(folder, "") for folder in (*torch.__path__, os.path.dirname(__file__)))
 active: contextvars.ContextVar[Trace] = contextvars.ContextVar("trace")
+# While a TorchScript graph runs, what gives the source line of its present node.
+interpreted_line = contextvars.ContextVar[Callable[[], str] | None]("interpreted_line", default=None)
 
 
 class Unsupported(Exception):
@@ -34,6 +37,8 @@ class Unsupported(Exception):
 
 
 def user_line() -> str:
+    if source_line := interpreted_line.get():
+        return source_line()
     frame = sys._getframe(1)
     while frame.f_back and frame.f_code.co_filename.startswith(_OURS):
         frame = frame.f_back

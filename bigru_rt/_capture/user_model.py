@@ -24,6 +24,7 @@ from .numbers import TracedFloat, TracedInt, plain
 from .probes import Row
 from .recorder import Recorder, unwatched
 from .sandbox import ModelCopy, ModelSandbox, Survey, inference
+from .torchscript import InterpretingCopier, signature_of
 from .trace import Unsupported
 
 T = TypeVar("T")
@@ -35,11 +36,9 @@ def _cloned(row: Row) -> list[Tensor]:
 
 def parameters_of(function: Callable[..., Any]) -> list[inspect.Parameter]:
     try:
-        return [
-            *inspect.signature(
-                function.forward if isinstance(function, nn.Module) else function
-            ).parameters.values()
-        ]
+        function = function.forward if isinstance(function, nn.Module) else function
+        is_scripted = isinstance(function, (torch.jit.ScriptFunction, torch._C.ScriptMethod))
+        return [*(signature_of if is_scripted else inspect.signature)(function).parameters.values()]
     except (TypeError, ValueError):
         return []
 
@@ -89,7 +88,7 @@ class UserModel(abc.ABC):
         self, row: Row, specs: Sequence[InputSpec], sizes: Sequence[int], tokens: Sequence[int]
     ) -> tuple[Plan, bool]:
         """The plan, and whether a size went where the recorder could not follow."""
-        recorder = Recorder(self.sandbox.fresh(), list(sizes))
+        recorder = Recorder(self.sandbox.fresh(InterpretingCopier), list(sizes))
         inputs = [ops.given(spec.shape, index) for index, spec in enumerate(specs)]
         with inference():
             tensors = _cloned(row)

@@ -126,13 +126,6 @@ class WithLstm(Plain):
         return self.encoder(self.lstm(self.embed(source))[0])[1][0]
 
 
-class Scripted(Plain):
-    def __init__(self):
-        super().__init__()
-        with warnings.catch_warnings(action="ignore"):
-            self.cell = torch.jit.script(self.cell)
-
-
 class StateInAGlobal(Plain):
     def start(self, source):
         SHARED["hidden"] = super().start(source)
@@ -156,7 +149,6 @@ TRICKY = [
     HandWrittenEncoder,
     SelectsByMask,
     WithLstm,
-    Scripted,
     StateInAGlobal,
 ]
 

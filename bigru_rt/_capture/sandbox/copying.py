@@ -13,10 +13,12 @@ from collections.abc import Callable
 from typing import Any
 
 import numpy as np
+import torch
 from torch import Tensor, nn
 
-from ..._nests import fields_of, is_container
-from .survey import PrivateModule, Survey, contents_of, is_scripted, without_dynamo
+from ..._nests import fields_of, is_container, map_nest
+from .scripted import CppModule, ScriptState, rebind
+from .survey import PrivateModule, Survey, contents_of, without_dynamo
 
 Function = types.FunctionType
 _MODULE_FACTS = ("__name__", "__package__", "__spec__", "__file__", "__builtins__")
@@ -46,6 +48,7 @@ class Copier:
         self._survey = survey
         self._copies: dict[int, Any] = {}
         self._storages: dict[Any, Any] = {}  # deepcopy's memo: views of one buffer stay views of one
+        self._script_modules: dict[int, Any] = {}  # by the hash of the original
         self.methods: dict[Function, Function] = {}  # the copy of each function of the user's classes
         self.originals: dict[Function, Function] = {}  # of each copied function
         self._source_methods = methods
@@ -66,8 +69,20 @@ class Copier:
     def parameter(self, value: nn.Parameter) -> nn.Parameter:
         return value
 
-    def scripted(self, value: Any) -> Any:
-        return value
+    def script_function(self, function: Any) -> Any:
+        return function
+
+    def script_module(self, state: ScriptState) -> Any:
+        return state.copied(self.script_attribute)
+
+    def script_wrapper(self, wrapper: torch.jit.ScriptModule, original: torch.jit.ScriptModule) -> None:
+        rebind(wrapper, {name: self.copy(child) for name, child in original._modules.items()})
+
+    def script_attribute(self, value: Any) -> Any:
+        def copied(leaf: Any) -> Any:
+            return self._script_module(leaf) if isinstance(leaf, CppModule) else self.copy(leaf)
+
+        return map_nest(value, copied, {}, objects=True)
 
     def table(self, value: Any) -> Any:
         """A container that is too large to be state, such as a vocabulary."""
@@ -88,8 +103,12 @@ class Copier:
             return copy.deepcopy(value.detach(), self._storages)
         if isinstance(value, np.ndarray):
             return value.copy()
-        if is_scripted(value):
-            return self.scripted(value)
+        if isinstance(value, torch.jit.ScriptFunction):
+            return self.script_function(value)
+        if isinstance(value, torch._C.ScriptMethod):
+            return self._script_module(value.owner)._get_method(value.name)
+        if isinstance(value, CppModule):
+            return self._script_module(value)
         if isinstance(value, types.MethodType):
             return types.MethodType(self.copy(value.__func__), self.copy(value.__self__))
         if isinstance(value, types.BuiltinMethodType):
@@ -139,8 +158,20 @@ class Copier:
                 object.__setattr__(result, name, new)
         if is_module:
             vars(result).pop("_compiled_call_impl", None)
+        if isinstance(value, torch.jit.RecursiveScriptModule):
+            self.script_wrapper(result, value)
         self.finish(result)
         return result
+
+    def _script_module(self, module: CppModule) -> Any:
+        """Python may hold many objects for one module."""
+        if hash(module) not in self._script_modules:
+            state = self._survey.scripted[hash(module)]
+            for weight in map(state.values.get, state.parameters):  # once loaded, they are plain tensors
+                if weight is not None and id(weight) not in self._copies:
+                    self._copies[id(weight)] = self.parameter(weight)
+            self._script_modules[hash(module)] = self.script_module(state)
+        return self._script_modules[hash(module)]
 
     def _globals(self, namespace: dict[str, Any]) -> dict[str, Any]:
         surveyed = self._survey.namespaces.get(id(namespace))
@@ -197,9 +228,6 @@ class FirstCopier(Copier):
     def parameter(self, value: nn.Parameter) -> nn.Parameter:
         return nn.Parameter(value.detach().clone(), requires_grad=False)
 
-    def scripted(self, value: Any) -> Any:
-        return copy.deepcopy(value, self._storages) if isinstance(value, nn.Module) else value
-
     def table(self, value: Any) -> Any:
         return copy.copy(value)
 
@@ -209,6 +237,8 @@ class FirstCopier(Copier):
     def _lend_methods(self, instance: Any) -> None:
         """The class stays the user's, so the copies of its functions go on the instance."""
         for name, member in self._survey.methods_of(type(instance)).items():
+            if isinstance(scripted := getattr(member, "__func__", member), torch.jit.ScriptFunction):
+                vars(instance).setdefault(name, scripted)
             function = self.methods.get(getattr(member, "__func__", member)) if _is_method(member) else None
             if function is None or name in vars(instance) or name.endswith("__"):
                 continue

@@ -19,6 +19,7 @@ import torch
 from torch import Tensor, nn
 
 from .copying import Copier, FirstCopier, Function, ReweightingCopier
+from .scripted import ScriptState
 from .snapshot import Snapshot
 from .survey import Survey
 
@@ -72,13 +73,18 @@ class _Reusable:
         dicts = [namespace.attributes for namespace in survey.namespaces.values()]
         self._saved = [(holder, holder.copy()) for holder in dicts]
         self._written: list[tuple[dict[str, Any], dict[str, Any]]] = []
+        self._scripted = list(survey.scripted.values())
+        self._written_scripted: list[ScriptState] = []
 
     def restore(self) -> bool:
         """Undoes assignments to attributes. Returns whether that was all that changed."""
         for holder, saved in self._written:
             _assign(holder, saved)
+        for state in self._written_scripted:
+            state.restore()
         if self._snapshot.holds():
             return True
+        self._written_scripted += [state for state in self._scripted if state.restore()]
         written = [(now, then) for now, then in self._saved if _identities(now) != _identities(then)]
         for holder, saved in written:
             _assign(holder, saved)
@@ -111,8 +117,12 @@ class ModelSandbox:
         self.overruled = _switched_on(survey.modules) if evaluating else []  # layers that eval() turns off
         if evaluating:
             with inference():
-                for module in _outermost(self._frozen.survey().modules):
-                    if any(part.training for part in module.modules()):
+                frozen = self._frozen.survey()
+                for state in frozen.scripted.values():  # a scripted method comes with no module to ask
+                    if state.values.get("training"):
+                        state.module.setattr("training", False)
+                for module in _outermost(frozen.modules):
+                    if any(getattr(part, "training", False) for part in module.modules()):
                         module.eval()
         self._idle: list[_Reusable] = []
 
@@ -175,7 +185,9 @@ def _switched_on(modules: list[nn.Module]) -> list[str]:
         f"{name} ({type(layer).__name__})"
         for model in _outermost(modules)
         for name, layer in model.named_modules()
-        if layer.training and not model.training and _depends_on_mode(layer)
+        if getattr(layer, "training", False)
+        and not getattr(model, "training", False)
+        and _depends_on_mode(layer)
     ]
 
 

@@ -52,7 +52,7 @@ class Snapshot:
     ) -> None:
         """`ignored` names attributes, each by the id of the dict that holds it."""
         self._cells = [cell for _, cell in survey.cells.values()]
-        self._containers = survey.containers
+        self._containers, self._scripted = survey.containers, list(survey.scripted.values())
         compared = [x for x in survey.containers if whole_tables or is_container(x)]
         self._views = [view for container in compared for view in _views_of(container)]
         self._getters: list[Callable[[str], Any]] = []  # in step with `_names`
@@ -97,4 +97,5 @@ class Snapshot:
             len(objects) == len(self._objects)
             and all(map(operator.is_, objects, self._objects))
             and self._numbers_now() == self._numbers
+            and not any(state.changed() for state in self._scripted)
         )

@@ -16,6 +16,7 @@ import torch
 from torch import Tensor, nn
 
 from ..._nests import fields_of, is_container, is_library, leaves
+from .scripted import CppModule, ScriptState, Unreadable, contents
 
 _CALLED_UNNAMED = {"forward", "__call__", "__getattr__", "__getitem__"}
 _MODULE_CONTENTS = {"training", "_parameters", "_buffers", "_modules", "_forward_hooks", "_forward_pre_hooks"}
@@ -27,10 +28,6 @@ def names_in(code: types.CodeType) -> frozenset[str]:
     nested = (names_in(const) for const in code.co_consts if isinstance(const, types.CodeType))
     texts = (const for const in code.co_consts if isinstance(const, str))  # for getattr
     return frozenset(code.co_names).union(texts, *nested)
-
-
-def is_scripted(value: object) -> bool:
-    return isinstance(value, (torch.jit.ScriptModule, torch.jit.ScriptFunction, torch._C.ScriptMethod))
 
 
 def without_dynamo(value: Any) -> Any:
@@ -97,6 +94,7 @@ class Survey:
         self.cells: dict[int, tuple[str, types.CellType]] = {}
         self.containers: list[Any] = []
         self.modules: list[nn.Module] = []
+        self.scripted: dict[int, ScriptState] = {}  # by the hash of the module
         self.tensors: list[Tensor] = []
         self.arrays: list[np.ndarray] = []
         self.classes: dict[type, None] = {}
@@ -188,8 +186,12 @@ class Survey:
             return (value.values() if isinstance(value, dict) else value) if is_container(value) else ()
         if isinstance(value, (types.ModuleType, PrivateModule)):
             return self._globals(value, vars(value), self.names)
-        if is_scripted(value):
+        if isinstance(value, torch.jit.ScriptFunction):
             return ()
+        if isinstance(value, torch._C.ScriptMethod):
+            return self._script_parts(value.owner)
+        if isinstance(value, CppModule):
+            return self._script_parts(value)
         if _is_record(value):
             attributes = getattr(value, "__dict__", {})
             self.namespaces[id(attributes)] = Namespace(f"{type(value).__name__}.", attributes, self.names)
@@ -198,11 +200,15 @@ class Survey:
 
     def _module_parts(self, module: nn.Module) -> Iterable[object]:
         self.modules.append(module)
-        if is_scripted(module):
-            return *module.children(), *module.parameters(recurse=False), *module.buffers(recurse=False)
         self._packages.add(_package(type(module).__module__))
         self.namespaces[id(vars(module))] = Namespace(f"{type(module).__name__}.", vars(module))
-        return (type(module),)
+        return type(module), *(module.children() if isinstance(module, torch.jit.ScriptModule) else ())
+
+    def _script_parts(self, module: CppModule) -> Iterable[object]:
+        if hash(module) in self.scripted:
+            return ()
+        state = self.scripted[hash(module)] = ScriptState(module)
+        return [leaf for leaf in contents(state.values) if isinstance(leaf, (Tensor, CppModule))]
 
     def _globals(self, owner: object, attributes: dict[str, Any], names: Iterable[str]) -> tuple[()] | None:
         if not self.is_users(attributes):
@@ -233,6 +239,11 @@ class Survey:
             for name, value in namespace.read().items():
                 for path, leaf in leaves(value, namespace.label + name):
                     yield (key, path), leaf
+        for key, state in self.scripted.items():
+            for name in state.values:
+                for path, leaf in leaves(state.read(name), f"{state.name}.{name}", objects=True):
+                    if not isinstance(leaf, (torch._C.ScriptObject, Unreadable)):  # new at each read
+                        yield (key, path), leaf
         for key, (name, cell) in self.cells.items():
             for value in contents_of(cell):
                 for path, leaf in leaves(value, name):
