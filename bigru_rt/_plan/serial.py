@@ -18,7 +18,11 @@ from .sizes import Dim, Number, Real
 _LARGEST = 2**31
 _MOST_TERMS = 64
 _DEEPEST = 32
-_VERSION_1_NAMES = {"gru_step": "recurrent_step", "gru_sequence": "recurrent_sequence"}
+_VERSION_1_NAMES = {
+    "gru_step": "recurrent_step",
+    "gru_sequence": "recurrent_sequence",
+    "cumsum": "cumulative",
+}
 _BINARY = {"div": sizes.floor_divide, "min": sizes.minimum, "max": sizes.maximum}
 
 

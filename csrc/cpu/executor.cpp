@@ -154,6 +154,7 @@ void Executor::run(const Section& section, Index first, Index last, unsigned rol
 void Executor::run_row_ops(const Section& section, Index begin, Index end, unsigned roles, Rows rows) {
   double estimate = 0;
   for (const Row* row : rows) {
+    reserve_scratch(*row);
     for (Index i = begin; i < end && row->alive(); ++i) {
       const Resolved& resolved = row->layout->instructions[section.base + i];
       if (section.instructions[i].needed_for & roles)
@@ -167,7 +168,7 @@ void Executor::run_row_ops(const Section& section, Index begin, Index end, unsig
     const int slices = pool.slices(work, count);
     pool.run(slices, work, [&](int slice) {
       for (Index r = count * slice / slices; r < count * (slice + 1) / slices; ++r)
-        run_row(kernels, section, begin, end, roles, *rows[r]);
+        run_row(kernels, section, begin, end, roles, *rows[r], workspace->patch_scratch[slice].data());
     });
     return;
   }
@@ -180,9 +181,14 @@ void Executor::run_row_ops(const Section& section, Index begin, Index end, unsig
   }
 }
 
+void Executor::reserve_scratch(const Row& row) {
+  if (!row.alive() || !row.layout->scratch_bytes) return;
+  for (Storage<char>& bytes : workspace->patch_scratch) bytes.reserve(row.layout->scratch_bytes);
+}
+
 void Executor::share_parts(const Instruction& instruction, const Resolved& resolved, Row& row) {
-  const auto parts = [&](int, Index first, Index last) {
-    run_parts(kernels, instruction, resolved, row, first, last);
+  const auto parts = [&](int slice, Index first, Index last) {
+    run_parts(kernels, instruction, resolved, row, first, last, workspace->patch_scratch[slice].data());
   };
   if (!may_fault(instruction.op)) return pool.split(resolved.parts, resolved.part_work, parts);
   constexpr Index kStride = 256;

@@ -56,6 +56,7 @@ class Executor {
   void run(const Section& section, unsigned roles, Rows rows);
   void run(const Section& section, Index first, Index last, unsigned roles, Rows rows);
   void run_row_ops(const Section& section, Index begin, Index end, unsigned roles, Rows rows);
+  void reserve_scratch(const Row& row);
   void share_parts(const Instruction& instruction, const Resolved& resolved, Row& row);
   void run_loop(const Section& section, Index index, Rows rows);  // in loops.cpp
   void bind(Row& row, const Resolved& resolved, Index position);

@@ -28,6 +28,7 @@ void Executor::run_loop(const Section& section, Index index, Rows rows) {
     if (!resolved) continue;
     *row->at(resolved->views[1]) = 0;
     running.push_back(row);
+    reserve_scratch(*row);
     for (Index i = begin; i < end; ++i) {
       const Resolved& part = row->layout->instructions[section.base + i];
       work += static_cast<double>(part.parts) * static_cast<double>(part.part_work) + 128;
@@ -57,7 +58,7 @@ void Executor::run_loop(const Section& section, Index index, Rows rows) {
     pool.run(slices, each * turns, [&](int slice) {
       for (Index r = slice; r < count; r += slices) {
         for (Index now = turn; now < turn + turns && begin_turn(*running[r], place, now); ++now)
-          run_row(kernels, section, begin, end, ~0u, *running[r]);
+          run_row(kernels, section, begin, end, ~0u, *running[r], workspace->patch_scratch[slice].data());
       }
     });
     turn += turns;

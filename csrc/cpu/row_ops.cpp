@@ -1,7 +1,11 @@
 #include "cpu/row_ops.h"
 
 #include <cmath>
+#include <numbers>
 #include <numeric>
+
+#include "cpu/fourier.h"
+#include "cpu/top_k.h"
 
 namespace bigru {
 namespace {
@@ -27,11 +31,18 @@ Index find_extreme(const float* x, Index n, Better better) {
   return best;
 }
 
+std::uint64_t split_mix(std::uint64_t x) {
+  x = (x ^ x >> 30) * 0xBF58476D1CE4E5B9;
+  x = (x ^ x >> 27) * 0x94D049BB133111EB;
+  return x ^ x >> 31;
+}
+
 struct RowOp {
   const Kernels& kernels;
   const Instruction& instruction;
   const std::vector<View>& views;
   Row& row;
+  void* scratch;
 
   float* vector(int operand, Index i) const { return row.at(views[operand]) + views[operand].vector(i); }
   float& element(int operand, Index i) const { return row.at(views[operand])[i * views[operand].step]; }
@@ -119,11 +130,62 @@ struct RowOp {
     }
   }
 
-  void cumsum(Index i) const {
+  void cumulative(Index i) const {
     const float* x = vector(1, i);
     float* out = vector(0, i);
-    double sum = 0;
-    for (Index j = 0; j < views[0].width; ++j) out[j] = static_cast<float>(sum += x[j]);
+    const auto accumulate = [&](auto combine) {
+      double total = 0;
+      for (Index j = 0; j < views[0].width; ++j)
+        out[j] = static_cast<float>(total = j ? combine(total, double{x[j]}) : x[j]);
+    };
+    switch (Accumulation(instruction.argument)) {
+      case Accumulation::Sum:
+        return accumulate(std::plus{});
+      case Accumulation::Product:
+        return accumulate(std::multiplies{});
+      case Accumulation::Max:
+        return accumulate([](double a, double b) { return b > a || std::isnan(b) ? b : a; });
+      case Accumulation::LogSumExp:
+        return accumulate([](double a, double b) {
+          return a == b ? a + std::numbers::ln2 : std::max(a, b) + std::log1p(std::exp(-std::abs(a - b)));
+        });
+    }
+  }
+
+  void best_values(Index i) const {
+    top_k(vector(2, i), views[2].width, views[0].width, instruction.argument,
+          static_cast<std::uint64_t*>(scratch), vector(0, i), vector(1, i));
+  }
+
+  void transforms(Index begin, Index end) const {
+    const Index points = views[2].width, total = views[0].vectors;
+    const Fourier fourier(kernels, points, std::min(kFourierPart, total), static_cast<float*>(scratch));
+    for (Index first = begin * kFourierPart; first < std::min(total, end * kFourierPart);
+         first += kFourierPart) {
+      const Index count = std::min(kFourierPart, total - first);
+      for (Index v = 0; v < count; ++v) {
+        copy_strided(vector(2, first + v), views[2].step, points, fourier.input().real + v, count);
+        copy_strided(vector(3, first + v), views[3].step, points, fourier.input().imag + v, count);
+      }
+      const Complex bins = fourier.transform(count);
+      for (Index v = 0; v < count; ++v) {
+        copy_strided(bins.real + v, count, views[0].width, vector(0, first + v), views[0].step);
+        copy_strided(bins.imag + v, count, views[1].width, vector(1, first + v), views[1].step);
+      }
+    }
+  }
+
+  void uniform(Index i) const {
+    constexpr std::uint64_t kStep = 0x9E3779B97F4A7C15;
+    constexpr int kKeyBits = 21;
+    const auto key = [pieces = vector(1, i)](int k) {
+      return is_index(pieces[k], kMaxExact) ? static_cast<std::uint64_t>(pieces[k]) : 0;
+    };
+    const std::uint64_t seed = key(0) + (key(1) << kKeyBits) + (key(2) << 2 * kKeyBits);
+    std::uint64_t state = split_mix(split_mix(seed) + (key(3) + 1) * kStep);
+    float* out = vector(0, i);
+    for (Index j = 0; j < views[0].width; ++j)
+      out[j] = static_cast<float>(split_mix(state += kStep) >> 40 | 1) * 0x1p-24f;
   }
 
   void matmul(Index i) const {
@@ -159,9 +221,10 @@ struct RowOp {
 }  // namespace
 
 void run_parts(const Kernels& kernels, const Instruction& instruction, const Resolved& resolved, Row& row,
-               Index begin, Index end) {
-  const RowOp op{kernels, instruction, resolved.views, row};
+               Index begin, Index end, void* scratch) {
+  const RowOp op{kernels, instruction, resolved.views, row, scratch};
   if (instruction.op == Op::Energy) return op.energies(begin, end);
+  if (instruction.op == Op::Fft) return op.transforms(begin, end);
   for (Index i = begin; i < end; ++i) {
     const Index width = resolved.views[0].width;
     // clang-format off
@@ -175,7 +238,9 @@ void run_parts(const Kernels& kernels, const Instruction& instruction, const Res
       case Op::Load: op.copy_at_position(1, i); break;
       case Op::Store: op.copy_at_position(0, i); break;
       case Op::Reduce: op.reduce(i); break;
-      case Op::Cumsum: op.cumsum(i); break;
+      case Op::Cumulative: op.cumulative(i); break;
+      case Op::TopK: op.best_values(i); break;
+      case Op::Uniform: op.uniform(i); break;
       case Op::Softmax: kernels.softmax(op.vector(1, i), width, instruction.argument, op.vector(0, i)); break;
       case Op::LayerNorm: kernels.layer_norm(op.vector(1, i), width, instruction.number, op.vector(0, i)); break;
       case Op::Matmul: op.matmul(i); break;
@@ -185,14 +250,14 @@ void run_parts(const Kernels& kernels, const Instruction& instruction, const Res
   }
 }
 
-void run_row(const Kernels& kernels, const Section& section, Index begin, Index end, unsigned roles,
-             Row& row) {
+void run_row(const Kernels& kernels, const Section& section, Index begin, Index end, unsigned roles, Row& row,
+             void* scratch) {
   for (Index i = begin; i < end; ++i) {
     const Instruction& instruction = section.instructions[i];
     if (!(instruction.needed_for & roles)) continue;
     const Resolved* resolved = reach(row, section.base + i);
     if (!resolved) return;
-    if (resolved->parts) run_parts(kernels, instruction, *resolved, row, 0, resolved->parts);
+    if (resolved->parts) run_parts(kernels, instruction, *resolved, row, 0, resolved->parts, scratch);
   }
 }
 

@@ -15,11 +15,12 @@ inline const Resolved* reach(Row& row, Index place) {
 }
 
 // Runs the parts [begin, end) of an instruction that fits. Never throws or allocates.
+// `scratch` is the thread's own, with room for the layout's scratch_bytes.
 void run_parts(const Kernels& kernels, const Instruction& instruction, const Resolved& resolved, Row& row,
-               Index begin, Index end);
+               Index begin, Index end, void* scratch);
 
 // Takes one row through those of the section's instructions [begin, end) that the roles need.
-void run_row(const Kernels& kernels, const Section& section, Index begin, Index end, unsigned roles,
-             Row& row);
+void run_row(const Kernels& kernels, const Section& section, Index begin, Index end, unsigned roles, Row& row,
+             void* scratch);
 
 }  // namespace bigru

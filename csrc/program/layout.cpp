@@ -77,6 +77,7 @@ Layout::Layout(const Program& program, std::span<const Index> known) : symbols(k
       resolved.fits =
           resolved.fits && definition(instruction.op).fit({program, instruction, values, resolved});
       if (!resolved.fits) resolved.parts = resolved.part_work = 0;
+      if (resolved.parts) scratch_bytes = std::max(scratch_bytes, resolved.scratch_bytes);
     }
     if (section.screened >= 0) {
       Resolved& layer = instructions[section.base + section.screened];

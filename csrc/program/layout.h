@@ -40,13 +40,22 @@ struct View {
 struct Resolved {
   bool fits = false;  // if not, a row that gets here has a SHAPE fault, and the rest is unset
   std::vector<View> views;
-  float value = 0;      // of a Size
-  Index parts = 0;      // independent pieces of an operation without weights
-  Index part_work = 0;  // as ThreadPool counts it
+  float value = 0;          // of a Size
+  Index parts = 0;          // independent pieces of an operation without weights
+  Index scratch_bytes = 0;  // that each thread needs for it
+  Index part_work = 0;      // as ThreadPool counts it
 };
 
 // Long vectors of a Map are cut into parts of this many values.
 constexpr Index kMapPart = 1024;
+
+// A part of an Fft is this many vectors.
+constexpr Index kFourierPart = 16;
+
+// Two buffers and three tables, of complex numbers, at up to four times the points.
+constexpr Index fourier_scratch_floats(Index points, Index vectors) {
+  return 2 * (4 * points + 16) * (2 * vectors + 3);
+}
 
 // Whether a Reduce adds whole columns, and whether a Matmul takes dot products.
 inline bool reduces_columns(const View& x) { return x.step != 1; }
@@ -62,6 +71,7 @@ struct Layout {
   }
 
   std::vector<Index> symbols;
+  Index scratch_bytes = 0;  // the most of any instruction
   std::array<Index, kSpaces> totals{};
   std::vector<Resolved> instructions;  // of all sections, end to end
 };

@@ -151,8 +151,11 @@ constexpr OpDefinition kReduce{
       return v.work(x.vectors / columns, (2 * columns + 128) * x.width);
     }};
 
-// out, x
-constexpr OpDefinition kCumsum{Op::Cumsum, Runner::Row, 1, takes<2>, fit_vectors};
+// [Accumulation] out, x
+constexpr OpDefinition kCumulative{
+    Op::Cumulative, Runner::Row, 1,
+    [](const Signature& s) { return s.operands == 2 && at_most(s.argument, Accumulation::LogSumExp); },
+    fit_vectors};
 
 // [whether logarithmic] out, x
 constexpr OpDefinition kSoftmax{Op::Softmax, Runner::Row, 1, takes<2>, fit_vectors};
@@ -217,6 +220,31 @@ constexpr OpDefinition kLoad{Op::Load, Runner::FaultingRow, 1, takes<3>, fit_at_
 
 // sequence [n, ...], x [...], position
 constexpr OpDefinition kStore{Op::Store, Runner::FaultingRow, 1, takes<3>, fit_at_position<0>};
+
+// [whether the largest] values [..., k], indices [..., k], x [..., n]
+constexpr OpDefinition kTopK{Op::TopK, Runner::Row, 2, takes<3>, [](const Fitting& v) {
+                               const Index k = v[0].width, n = v[2].width;
+                               v.resolved.scratch_bytes = k * Index{sizeof(std::uint64_t)};
+                               return agree(v[0], v[1]) && agree(v[0], v[2], 1) && all_unit_step(v) &&
+                                      k <= n && n <= kMaxExact && v.work(v[0].vectors, 4 * n + 1024 * k);
+                             }};
+
+// The real and imaginary parts of the first bins [..., bins], then those of x [..., n]
+constexpr OpDefinition kFft{Op::Fft, Runner::Row, 2, takes<4>, [](const Fitting& v) {
+                              const Index n = v[2].width, together = std::min(kFourierPart, v[0].vectors);
+                              if (!agree(v[0], v[1]) || !agree(v[2], v[3]) || !agree(v[0], v[2], 1))
+                                return false;
+                              if (n < 1 || n > kMaxExact || v[0].width > n) return false;
+                              v.resolved.scratch_bytes =
+                                  fourier_scratch_floats(n, together) * Index{sizeof(float)};
+                              return v.work(ceil_div(v[0].vectors, kFourierPart), 64 * n * together);
+                            }};
+
+// out [..., n], key [..., 4]
+constexpr OpDefinition kUniform{Op::Uniform, Runner::Row, 1, takes<2>, [](const Fitting& v) {
+                                  return agree(v[0], v[1], 1) && v[1].width == 4 && all_unit_step(v) &&
+                                         v.work(v[0].vectors, 24 * v[0].width);
+                                }};
 
 bool names_activation(const Signature& s) {
   const auto is = [&](auto... functions) { return ((s.argument == Index(functions)) || ...); };
@@ -317,17 +345,11 @@ constexpr OpDefinition kConvolution{
              windows.width == filters[0] * filters[4];
     }};
 
-constexpr OpDefinition kTable[] = {kExpose,        kCheck,
-                                   kGuard,         kBind,
-                                   kSize,          kIota,
-                                   kMap,           kGather,
-                                   kScatter,       kReduce,
-                                   kCumsum,        kSoftmax,
-                                   kLayerNorm,     kMatmul,
-                                   kEnergy,        kHost,
-                                   kLoop,          kLoad,
-                                   kStore,         kLinear,
-                                   kRecurrentStep, kRecurrentSequence,
+constexpr OpDefinition kTable[] = {kExpose,     kCheck,   kGuard,     kBind,          kSize,
+                                   kIota,       kMap,     kGather,    kScatter,       kReduce,
+                                   kCumulative, kSoftmax, kLayerNorm, kMatmul,        kEnergy,
+                                   kHost,       kLoop,    kLoad,      kStore,         kTopK,
+                                   kFft,        kUniform, kLinear,    kRecurrentStep, kRecurrentSequence,
                                    kConvolution};
 
 static_assert(std::ranges::all_of(kTable,

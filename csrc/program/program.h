@@ -38,12 +38,13 @@ struct Operand {
 // In the order of the table in ops.cpp, which gives each one's operands.
 // clang-format off
 enum class Op {
-  Expose, Check, Guard, Bind, Size, Iota, Map, Gather, Scatter, Reduce, Cumsum, Softmax, LayerNorm, Matmul,
-  Energy, Host, Loop, Load, Store,
+  Expose, Check, Guard, Bind, Size, Iota, Map, Gather, Scatter, Reduce, Cumulative, Softmax, LayerNorm, Matmul,
+  Energy, Host, Loop, Load, Store, TopK, Fft, Uniform,
   Linear, RecurrentStep, RecurrentSequence, Convolution,
 };
 // clang-format on
 
+enum class Accumulation { Sum, Product, Max, LogSumExp };
 enum class Reduction { Sum, Max, Min, Argmax, Argmin };
 
 // A step's roles double as the bits of Instruction::needed_for.

@@ -34,6 +34,9 @@ def every_operation():
         plans.transposed(ops.matmul(ops.matmul(square, plans.transposed(square)), square)), "sum"
     )
     echoed = ops.host(mixed, shape=(66,), call=lambda operands, symbols: operands[0], label="echo")
+    best = ops.topk(ops.uniform(plans.part(echoed, 0, 4), 40), 33, largest=True)
+    echoed = ops.reshape(ops.fft(*[ops.reshape(best, (66,))] * 2, half=False), (132,))
+    echoed = plans.part(echoed, 0, 66)
     t = ops.position(symbol(1), reverse=True)
     total = ops.carried(t, echoed, 0)
     following = ops.elementwise(total, ops.element(square, t), fn="add")

@@ -65,7 +65,7 @@ def _bind(section: SectionBuilder, node: Node, x: Strided) -> Strided:
 
 @lowers("host", needs=Need.CONTIGUOUS)
 @lowers("matmul", needs=lambda node: [Need.VECTORS, Need.VECTORS_OR_COLUMNS])
-@lowers("cumsum", "softmax", "layer_norm", needs=Need.VECTORS)
+@lowers("uniform", "softmax", "layer_norm", needs=Need.VECTORS)
 @lowers("size", "iota", "scatter")
 def _one_call(section: SectionBuilder, node: Node, *operands: Strided) -> Strided:
     """The instruction of the same name. Each attribute goes in the field that has its type."""
@@ -120,6 +120,27 @@ def _elementwise(section: SectionBuilder, node: Node, *operands: Strided) -> Str
 def _reduce(section: SectionBuilder, node: Node, x: Strided) -> Strided:
     out = section.result(node)
     section.emit(Op.REDUCE, out.with_axis(node.rank), x, argument=ops.REDUCTIONS.index(node["fn"]))
+    return out
+
+
+@lowers("cumulative", needs=Need.VECTORS)
+def _cumulative(section: SectionBuilder, node: Node, x: Strided) -> Strided:
+    out = section.result(node)
+    section.emit(Op.CUMULATIVE, out, x, argument=[*ops.ACCUMULATIONS].index(node["fn"]))
+    return out
+
+
+@lowers("topk", needs=Need.VECTORS)
+def _topk(section: SectionBuilder, node: Node, x: Strided) -> Strided:
+    out = section.result(node)
+    section.emit(Op.TOPK, out.selected(-2, 0), out.selected(-2, 1), x, argument=node["largest"])
+    return out
+
+
+@lowers("fft")
+def _fft(section: SectionBuilder, node: Node, real: Strided, imag: Strided) -> Strided:
+    out = section.result(node)
+    section.emit(Op.FFT, out.selected(-1, 0), out.selected(-1, 1), real, imag)
     return out
 
 

@@ -56,6 +56,11 @@ class Strided:
         sizes = (*self.sizes[:axis], size, *self.sizes[axis + 1 :])
         return replace(self, offset=self.offset + start * self.strides[axis], sizes=sizes)
 
+    def selected(self, axis: int, index: int) -> Strided:
+        axis %= len(self.sizes)
+        sizes, strides = ((*x[:axis], *x[axis + 1 :]) for x in (self.sizes, self.strides))
+        return Strided(self.buffer, self.offset + index * self.strides[axis], sizes, strides)
+
     def viewed(self, view: Node) -> Strided:
         offset = self.offset + sum(start * stride for start, stride in zip(view["start"], self.strides))
         strides = tuple(0 if axis < 0 else step * self.strides[axis] for axis, step in view["axes"])

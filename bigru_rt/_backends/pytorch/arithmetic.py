@@ -11,6 +11,7 @@ from torch.nn import functional as F
 
 from ..._plan.graph import Node
 from ..._plan.ops import BINARY, UNARY
+from ..._plan.ops.noise import noise_levels
 from .extents import Extents
 
 _FUNCTIONS: dict[str, Callable[..., Tensor]] = {
@@ -26,6 +27,12 @@ _REDUCTIONS: dict[str, tuple[Callable[..., Tensor], float]] = {
     "argmax": (torch.argmax, -math.inf),
     "argmin": (torch.argmin, math.inf),
 }
+_ACCUMULATIONS: dict[str, Callable[[Tensor, int], Tensor]] = {
+    "sum": torch.cumsum,
+    "prod": torch.cumprod,
+    "max": lambda x, axis: x.cummax(axis).values,
+    "logsumexp": torch.logcumsumexp,
+}
 
 
 def elementwise(node: Node, extents: Extents, *operands: Tensor) -> Tensor:
@@ -39,8 +46,31 @@ def reduce(node: Node, extents: Extents, x: Tensor) -> Tensor:
     return function(extents.filled(x, node.inputs[0].shape, -1, neutral), -1).float()
 
 
-def cumsum(node: Node, extents: Extents, x: Tensor) -> Tensor:
-    return extents.filled(x, node.shape, -1, 0.0).cumsum(-1)
+def cumulative(node: Node, extents: Extents, x: Tensor) -> Tensor:
+    return _ACCUMULATIONS[node["fn"]](extents.filled(x, node.shape, -1, 0.0), -1)
+
+
+def topk(node: Node, extents: Extents, x: Tensor) -> Tensor:
+    # The padding holds the worst value and comes last, so a stable sort leaves it there.
+    x = extents.filled(x, node.inputs[0].shape, -1, -math.inf if node["largest"] else math.nan)
+    ranked = x.sort(dim=-1, descending=node["largest"], stable=True)
+    return torch.stack([each[..., : extents.padded(node.shape[-1])].float() for each in ranked], -2)
+
+
+def fft(node: Node, extents: Extents, real: Tensor, imag: Tensor) -> Tensor:
+    x, points = torch.complex(real, imag), node.inputs[0].shape[-1]
+    if extents.is_full(points) and x.numel():
+        return torch.view_as_real(torch.fft.fft(x))
+    bins = torch.zeros_like(x)
+    for n in set(extents.sizes(points)):
+        if n > 0:
+            rows = extents.tensor(points) == n
+            bins[rows, ..., :n] = torch.fft.fft(x[rows, ..., :n])
+    return torch.view_as_real(bins)
+
+
+def uniform(node: Node, extents: Extents, key: Tensor) -> Tensor:
+    return noise_levels(key.long(), extents.positions(node.shape[-1])[0]).float() / 2**24
 
 
 def softmax(node: Node, extents: Extents, x: Tensor) -> Tensor:
@@ -67,5 +97,5 @@ def matmul(node: Node, extents: Extents, a: Tensor, b: Tensor) -> Tensor:
 
 
 OPERATIONS: dict[str, Callable[..., Tensor]] = {
-    f.__name__: f for f in (elementwise, reduce, cumsum, softmax, layer_norm, matmul)
+    f.__name__: f for f in (elementwise, reduce, cumulative, topk, fft, uniform, softmax, layer_norm, matmul)
 }

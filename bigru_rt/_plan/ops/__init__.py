@@ -7,21 +7,26 @@ A row is faulted, and nothing is read, where a size is negative or a view or res
 
 # ruff: noqa: F401
 from .arithmetic import (
+    ACCUMULATIONS,
     ARITY,
     BINARY,
     REDUCTIONS,
     UNARY,
     cumsum,
+    cumulative,
     elementwise,
+    fft,
     layer_norm,
     matmul,
     reduce,
     softmax,
+    topk,
 )
 from .convolution import MOST_POOLED, convolution
 from .layers import ACTIVATIONS, attention, linear
 from .layout import BROADCAST, concat, gather, reshape, scatter, view
 from .loops import Loop, carried, element, loop, position, result
 from .nodes import MAX_RANK, PlanError, concrete, conditions, construct, rebuild, require
+from .noise import uniform
 from .recurrent import GATES, one_position, recurrent_sequence, recurrent_step
 from .sources import GuardError, HostCall, bind, const, given, guard, host, iota, size, slot, token

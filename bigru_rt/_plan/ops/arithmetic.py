@@ -9,8 +9,13 @@ import numpy as np
 
 from ..definitions import operation
 from ..graph import Node
-from ..sizes import product
+from ..sizes import Dim, Shape, product
 from .nodes import new_node, require
+
+
+def _lgamma(x: float) -> float:
+    return math.inf if x <= 0 and x == np.floor(x) else math.lgamma(x)
+
 
 # As in PyTorch, NaN included. Comparisons give 0 or 1; `round` goes to even; `where` takes (test, yes, no).
 UNARY: dict[str, Callable[..., np.ndarray]] = {
@@ -18,15 +23,17 @@ UNARY: dict[str, Callable[..., np.ndarray]] = {
     "sqrt": np.sqrt, "tanh": np.tanh, "sigmoid": lambda x: 1 / (1 + np.exp(-x)),
     "relu": lambda x: np.maximum(x, 0), "erf": np.vectorize(math.erf, otypes=[float]), "sin": np.sin,
     "cos": np.cos, "floor": np.floor, "trunc": np.trunc, "round": np.rint, "log2": np.log2,
+    "lgamma": np.vectorize(_lgamma, otypes=[float]),
 }  # fmt: skip
 BINARY: dict[str, Callable[..., np.ndarray]] = {
     "add": np.add, "sub": np.subtract, "mul": np.multiply, "div": np.divide, "pow": np.power,
     "min": np.minimum, "max": np.maximum, "eq": np.equal, "ne": np.not_equal, "lt": np.less,
-    "le": np.less_equal, "fmod": np.fmod,
+    "le": np.less_equal, "fmod": np.fmod, "atan2": np.arctan2,
 }  # fmt: skip
 FUNCTIONS: dict[str, Callable[..., np.ndarray]] = {"none": lambda x: x, **UNARY, **BINARY, "where": np.where}
 ARITY = {**dict.fromkeys(UNARY, 1), **dict.fromkeys(BINARY, 2), "where": 3}
 REDUCTIONS = ("sum", "max", "min", "argmax", "argmin")
+ACCUMULATIONS = {"sum": np.add, "prod": np.multiply, "max": np.maximum, "logsumexp": np.logaddexp}
 
 
 @operation(lambda *operands, fn: FUNCTIONS[fn](*operands), core_axes=0)
@@ -48,11 +55,45 @@ def reduce(x: Node, fn: str) -> Node:
     return new_node("reduce", (x,), x.shape[:-1], fn=fn)
 
 
-@operation(lambda x: x.cumsum(-1), core_axes=1)
-def cumsum(x: Node) -> Node:
+@operation(
+    lambda x, fn: ACCUMULATIONS[fn].accumulate(x, -1),
+    core_axes=1,
+    describe=lambda node: f"cumulative {node['fn']}",
+)
+def cumulative(x: Node, fn: str = "sum") -> Node:
     """Along the last axis."""
-    require(x.rank, "cumsum needs an axis")
-    return new_node("cumsum", (x,), x.shape)
+    require(fn in ACCUMULATIONS and x.rank, f"cannot accumulate {x} by {fn}")
+    return new_node("cumulative", (x,), x.shape, fn=fn)
+
+
+def cumsum(x: Node) -> Node:
+    return cumulative(x)
+
+
+def _best(x: np.ndarray, shape: tuple[int, ...], largest: bool) -> np.ndarray:
+    require(shape[-1] <= x.shape[-1], "there are too few values")
+    order = np.lexsort((-x, ~np.isnan(x))) if largest else np.argsort(x, kind="stable")
+    best = order[..., : shape[-1]]
+    return np.stack([np.take_along_axis(x, best, -1), best], -2)
+
+
+@operation(
+    _best,
+    core_axes=2,
+    conditions=lambda node: [node.inputs[0].shape[-1] - node.shape[-1]],
+    describe=lambda node: "sort" if node.shape[-1] == node.inputs[0].shape[-1] else f"top {node.shape[-1]}",
+)
+def _topk(x: Node, shape: Shape, largest: bool) -> Node:
+    require(x.rank and shape, "topk needs an axis")
+    return new_node("topk", (x,), (*x.shape[:-1], 2, shape[-1]), largest=largest)
+
+
+def topk(x: Node, k: Dim, largest: bool) -> Node:
+    """[..., 2, k]: the best k along the last axis, best first, and then their indices.
+
+    NaN counts as the largest value, and ties go to the lowest index.
+    """
+    return _topk(x, (k,), largest)
 
 
 def softmax_of(x: np.ndarray, log: bool = False) -> np.ndarray:
@@ -83,3 +124,23 @@ def matmul(a: Node, b: Node) -> Node:
     fits = a.rank == b.rank >= 2 and a.shape[:-2] == b.shape[:-2] and a.shape[-1] == b.shape[-2]
     require(fits, f"cannot multiply {a} by {b}")
     return new_node("matmul", (a, b), a.shape[:-1] + b.shape[-1:])
+
+
+def _fft(real: np.ndarray, imag: np.ndarray, half: bool) -> np.ndarray:
+    points = real.shape[-1]
+    bins = np.fft.fft(real + 1j * imag.astype(np.complex128))[..., : points // 2 + 1 if half else points]
+    return np.stack([bins.real, bins.imag], -1)
+
+
+@operation(
+    _fft,
+    core_axes=2,
+    conditions=lambda node: [node.inputs[0].shape[-1] - 1],
+    needs_host=lambda node: not isinstance(node.inputs[0].shape[-1], int),
+    describe=lambda node: f"FFT of {node.inputs[0].shape[-1]} points",
+)
+def fft(real: Node, imag: Node, half: bool) -> Node:
+    """The unscaled forward transform along the last axis, as [..., bins, 2]. `half` keeps n // 2 + 1 bins."""
+    require(real.rank and real.shape == imag.shape, "fft's operands do not fit")
+    *leading, points = real.shape
+    return new_node("fft", (real, imag), (*leading, points // 2 + 1 if half else points, 2), half=half)

@@ -10,8 +10,8 @@ using Index = std::int64_t;
 
 // clang-format off
 enum class Function {
-  Copy, Neg, Abs, Exp, Expm1, Log, Log1p, Sqrt, Tanh, Sigmoid, Relu, Erf, Sin, Cos, Floor, Trunc, Round, Log2,
-  Add, Sub, Mul, Div, Pow, Min, Max, Eq, Ne, Lt, Le, Fmod,
+  Copy, Neg, Abs, Exp, Expm1, Log, Log1p, Sqrt, Tanh, Sigmoid, Relu, Erf, Sin, Cos, Floor, Trunc, Round, Log2, Lgamma,
+  Add, Sub, Mul, Div, Pow, Min, Max, Eq, Ne, Lt, Le, Fmod, Atan2,
   Where,
 };
 // clang-format on
@@ -106,6 +106,21 @@ struct Range {
   bool has_nan;
 };
 
+struct Complex {
+  float *real, *imag;
+
+  // A transform of swapped parts, swapped again, is the inverse transform.
+  Complex swapped() const { return {imag, real}; }
+};
+
+// Splits `run` interleaved transforms of radix * groups points into `radix` times as many of `groups` points.
+struct FourierPass {
+  Index radix, groups, run;
+  Complex in, out;
+  Complex roots;  // exp(-2 pi i j / (radix * groups)) is at j * root_step
+  Index root_step;
+};
+
 struct Kernels {
   const char* name;
   Index lanes;
@@ -140,6 +155,7 @@ struct Kernels {
   float (*factored_energy)(const float* key, const float* query, const float* energy, Index n);
   void (*softmax)(const float* x, Index n, bool log, float* out);
   void (*layer_norm)(const float* x, Index n, float eps, float* out);
+  void (*fourier_pass)(const FourierPass& pass);
 
   Range (*range)(const float* x, Index n);
   // The sum of exp((x - best) / temperature), to float32 accuracy. The terms go to `out` unless it is null.

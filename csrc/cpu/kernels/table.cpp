@@ -1,5 +1,6 @@
 // Compiled once for each instruction set, with BIGRU_ISA set to its name.
 #include "cpu/kernels/convolution.h"
+#include "cpu/kernels/fourier.h"
 #include "cpu/kernels/recurrent.h"
 #include "cpu/kernels/screening.h"
 
@@ -30,6 +31,7 @@ constinit const Kernels BIGRU_ISA = {
     .factored_energy = factored_energy,
     .softmax = softmax,
     .layer_norm = layer_norm,
+    .fourier_pass = fourier_pass,
     .range = range,
     .exponentiate = exponentiate,
     .group_maxima = group_maxima,

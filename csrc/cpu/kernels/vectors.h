@@ -3,6 +3,9 @@
 
 #include "cpu/kernels/selection.h"
 
+// Unlike lgammaf, it writes no global.
+extern "C" float lgammaf_r(float, int*) noexcept;
+
 namespace bigru {
 namespace {
 
@@ -39,6 +42,7 @@ void map(Function function, const float* a, const float* b, const float* c, Inde
     case Function::Trunc: return scalar([](float x) { return __builtin_truncf(x); });
     case Function::Round: return scalar([](float x) { return __builtin_rintf(x); });
     case Function::Log2: return scalar([](float x) { return __builtin_log2f(x); });
+    case Function::Lgamma: return scalar([](float x) { int sign; return lgammaf_r(x, &sign); });
     case Function::Add: return binary([](Vec x, Vec y) { return x + y; });
     case Function::Sub: return binary([](Vec x, Vec y) { return x - y; });
     case Function::Mul: return binary([](Vec x, Vec y) { return x * y; });
@@ -55,6 +59,9 @@ void map(Function function, const float* a, const float* b, const float* c, Inde
       return;
     case Function::Fmod:
       for (Index i = 0; i < n; ++i) out[i] = __builtin_fmodf(a[i], b[i]);
+      return;
+    case Function::Atan2:
+      for (Index i = 0; i < n; ++i) out[i] = __builtin_atan2f(a[i], b[i]);
       return;
     case Function::Where:
       return each_vector(n, [&](Index i, Index left) {
