@@ -10,7 +10,7 @@ import math
 from collections.abc import Callable
 
 from . import build, ops
-from .graph import Node, Plan, Step
+from .graph import Node, Plan, Step, body_of, ordered, with_bodies
 from .simplify import simplify
 from .sizes import Shape, Size, symbol
 
@@ -42,32 +42,47 @@ class _Carrier:
         if plan.symbols != 1:
             raise NotCausal("it does not have exactly one length")
         self._source, self._state, self._one = source, state, one_position
-        self.carried: list[tuple[Node, Node, Node]] = []  # the state, its next value and its first
+        self.states: list[Node] = []
+        self.firsts: list[Node] = []  # each state's first value
+        self.updates: dict[int, Node] = {}  # and its next
         self._summaries: set[Node] = set()
+        self._results: dict[Node, list[Node]] = {}  # of each scan
         self._count: Node | None = None
         self.new: dict[Node, Node] = {}
-        for node in plan.nodes:
-            is_sequence, reads_summary = (
-                _time(node) is not None,
-                any(x in self._summaries for x in node.inputs),
-            )
+        for node in plan.start_nodes:
+            if node.op == "scan":
+                self._results[node] = self._scan(node)
+                continue
+            is_sequence = _time(node) is not None
+            reads_summary = any(x in self._summaries for x in node.inputs)
             if is_sequence and reads_summary:
                 raise NotCausal(f"{node} gives each position something about the whole sequence")
-            if not is_sequence and (
-                reads_summary or node.op == "size" or any(not x.is_static for x in node.inputs)
-            ):
+            reads_sequence = node.op in ("size", "result") or any(not x.is_static for x in node.inputs)
+            if not is_sequence and (reads_summary or reads_sequence):
                 self._summaries.add(node)
-            self.new[node] = self._rebuilt(node, [self.new[x] for x in node.inputs])
+            if node.op == "result":
+                self.new[node] = self._results[node.inputs[0]][node["index"]]
+            else:
+                self.new[node] = self._rebuilt(node, [self.new[x] for x in node.inputs])
+
+    @property
+    def next_states(self) -> tuple[Node, ...]:
+        return tuple(self.updates[k] for k in range(len(self.states)))
+
+    def _new_state(self, first: Node) -> tuple[int, Node]:
+        """Its number, and its value before this chunk."""
+        state = self._state(first.shape, len(self.states))
+        self.states.append(state)
+        self.firsts.append(first)
+        if not self._one and self._count is not None:  # the caller's states begin as zeros
+            state = build.apply("where", self._count, state, first)
+        return len(self.states) - 1, state
 
     def _carry(self, first: Node, update: Callable[[Node], Node]) -> tuple[Node, Node]:
         """A state before and after this chunk."""
-        if not self._one and self._count is not None:  # the caller's states begin as zeros
-            state = self._state(first.shape, len(self.carried))
-            before = build.apply("where", self._count, state, first)
-        else:
-            state = before = self._state(first.shape, len(self.carried))
-        self.carried.append((state, after := update(before), first))
-        return before, after
+        number, before = self._new_state(first)
+        self.updates[number] = update(before)
+        return before, self.updates[number]
 
     def count(self) -> Node:
         """The number of positions before this chunk."""
@@ -160,6 +175,36 @@ class _Carrier:
         self._recur(first, advance)
         return results[0]
 
+    def _scan(self, scan: Node) -> list[Node]:
+        """The new nodes of its results."""
+        loop, body = ops.Loop.of(scan), [*with_bodies(body_of(scan))]
+        position = loop.position
+        if loop.length != _LENGTH or position["reverse"] or scan["stops"] or (self._one and loop.guards):
+            raise NotCausal("a loop does not simply run forwards over all positions")
+        for node in body:
+            is_per_position = node is position or (node.op == "element" and node.inputs[1] is position)
+            outside = [] if is_per_position else [x for x in node.inputs if not x.loops]
+            if not all(x.is_static and x not in self._summaries for x in (node, *outside)):
+                raise NotCausal("a turn of a loop reads the whole sequence")
+        count = self.count()
+        states = {x: self._new_state(self.new[x.inputs[1]]) for x in loop.updates}
+        new = self.new | {position: count if self._one else build.apply("add", position, count)}
+        for node in ordered(scan.inputs, new):
+            if node in states:
+                before = states[node][1]
+                new[node] = before if self._one else ops.rebuild(node, [position, before])
+            elif node.op == "element" and node.inputs[1] is position:
+                sequence = new[node.inputs[0]]
+                new[node] = sequence if self._one else ops.element(sequence, position)
+            else:
+                new[node] = ops.rebuild(node, [new[x] for x in node.inputs])
+        finals, outputs = [new[x] for x in loop.updates.values()], [new[x] for x in loop.outputs]
+        if not self._one:
+            updates = dict(zip((new[x] for x in states), finals))
+            finals, outputs, _ = ops.loop(position, updates, outputs, None, [new[x] for x in loop.guards])
+        self.updates |= zip((number for number, _ in states.values()), finals)
+        return [*finals, *outputs, build.apply("add", count, self._chunk_length())]
+
 
 def in_chunks(plan: Plan) -> Plan:
     """The forward pass, with states as further inputs (zeros at first) and as further outputs."""
@@ -167,9 +212,10 @@ def in_chunks(plan: Plan) -> Plan:
         plan, lambda node: node, lambda shape, k: ops.given(shape, len(plan.inputs) + k), False
     )
     carrier.count()
-    states, updates, _ = zip(*carrier.carried)
     new = plan.mapped(carrier.new.__getitem__)
-    return simplify(Plan((*plan.inputs, *states), 1, new.effects, (*new.outputs, *updates)))
+    return simplify(
+        Plan((*plan.inputs, *carrier.states), 1, new.effects, (*new.outputs, *carrier.next_states))
+    )
 
 
 def as_decoder(plan: Plan) -> Plan:
@@ -182,7 +228,6 @@ def as_decoder(plan: Plan) -> Plan:
         raise NotCausal("it does not map token ids to one vector")
     token = ops.token()
     carrier = _Carrier(plan, lambda _: token, ops.slot, True)
-    slots, updates, initial = zip(*carrier.carried) if carrier.carried else ((), (), ())
     scores = build.flatten(carrier.new[plan.outputs[0]])
-    step = Step(tuple(carrier.new[guard] for guard in plan.effects), updates, scores, scores)
-    return simplify(Plan((), 0, (), initial, slots, step))
+    step = Step(tuple(carrier.new[guard] for guard in plan.effects), carrier.next_states, scores, scores)
+    return simplify(Plan((), 0, (), tuple(carrier.firsts), tuple(carrier.states), step))

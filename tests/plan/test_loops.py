@@ -5,12 +5,14 @@ import json
 import numpy as np
 import pytest
 import torch
-from plan.backends import batch_of, check_everywhere, engines, faulted_rows
+from native.oracle import ReferenceRow
+from plan.backends import batch_of, check_everywhere, defined, engines, faulted_rows
 
 from bigru_rt._backends.interface import Cause
 from bigru_rt._backends.native import NativeEngine
 from bigru_rt._plan import build, ops, serial
 from bigru_rt._plan.build import apply
+from bigru_rt._plan.causal import NotCausal, as_decoder, in_chunks
 from bigru_rt._plan.graph import Plan, Step, body_of
 from bigru_rt._plan.optimise import optimise
 from bigru_rt._plan.simplify import simplify
@@ -247,3 +249,28 @@ def test_a_value_cannot_leave_its_loop():
     description, tensors = serial.to_json(plan_of(ops.element(X, t)))
     with pytest.raises(ops.PlanError, match="leaves its loop"):
         serial.from_json(json.loads(json.dumps(description)), tensors)
+
+
+def test_a_forward_loop_can_be_fed_in_chunks():
+    whole = simplify(own_cell(False))
+    (x,), chunked = ROWS[2], in_chunks(whole)
+    states, heads = [np.zeros(state.shape) for state in chunked.inputs[1:]], []
+    for chunk in np.split(x, [1, 5]):
+        final, head, _, turns, *states = defined(chunked, (chunk, *states))
+        heads.append(head)
+    expected = defined(whole, (x,))
+    for got, wanted in zip((final, np.concatenate(heads), turns), (*expected[:2], len(x))):
+        np.testing.assert_allclose(got, wanted, atol=1e-5)
+    with pytest.raises(NotCausal, match="forwards"):
+        in_chunks(simplify(own_cell(True)))
+
+
+def test_a_forward_loop_over_tokens_becomes_a_decoder():
+    ids, t = ops.given((N,), 0), ops.position(N)
+    h = ops.carried(t, build.full((WIDE,), 0.5), 0)
+    fed = ops.gather(ops.const(MOVES), ops.element(ids, t))
+    following = apply("sin", apply("add", apply("mul", h, t), fed))
+    whole = simplify(Plan((ids,), 1, (), tuple(ops.loop(t, {h: following}).finals)))
+    decoder, tokens = ReferenceRow(as_decoder(whole)), [3, 0, 4, 4]
+    for count, token in enumerate(tokens, 1):
+        np.testing.assert_allclose(decoder.step(token), defined(whole, (tokens[:count],))[0], atol=1e-6)
