@@ -2,28 +2,20 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable
+from collections.abc import Hashable, Iterable
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-import numpy as np
-import torch
 from torch import Tensor, nn
 
 from .._plan import build, ops
 from .._plan.graph import Node
 from .._plan.interning import signature
-from .._plan.simplify import without_concats
-from .._plan.sizes import Dim, product
+from .._plan.simplify import extent, without_concats
+from .._plan.sizes import Dim, at_least, product
+from .arguments import fits_float32, to_array
+from .exactness import TOO_LARGE
 from .trace import Trace, Unsupported
-
-FLOAT32_EXACT = 2**24
-
-
-def to_array(tensor: Tensor) -> np.ndarray:
-    """A tensor as the plan holds it: float32, a complex number as a last axis of 2."""
-    tensor = tensor.detach().cpu()
-    return (torch.view_as_real(tensor.resolve_conj()) if tensor.is_complex() else tensor).float().numpy()
 
 
 def unsupported(reason: str, shape: tuple[Dim, ...]) -> Node:
@@ -48,18 +40,60 @@ class Cell:
     phase: int | None  # of the last write; None for what the model had before it ran
     writable: bool = True
     writes: list[Write] = field(default_factory=list)  # in that phase
+    is_rolled: bool = False  # a loop has filled it
+    readers: set[Hashable] = field(default_factory=set)  # the places in that loop that read it
 
 
 @dataclass(frozen=True, eq=False)
 class Alias:
-    """A tensor: views and reshapes (`lens`) of a `hole`, which stands for its cell's node."""
+    """A tensor: views, reshapes and gathers (`lens`) of a `hole`, which stands for its cell's node."""
 
     cell: Cell
     lens: Node
 
 
 def _through(lens: Node, whole: Node) -> Node:
-    return whole if lens.op == "hole" else ops.rebuild(lens, [_through(lens.inputs[0], whole)])
+    if lens.op == "hole":
+        return whole
+    return ops.rebuild(lens, [_through(lens.inputs[0], whole), *lens.inputs[1:]])
+
+
+def is_lens(node: Node) -> bool:
+    return node.op == "hole" or (node.op in ("view", "reshape", "gather") and is_lens(node.inputs[0]))
+
+
+def _is_direct(lens: Node) -> bool:
+    return lens.op == "view" and lens.inputs[0].op == "hole"
+
+
+def _is_box(lens: Node) -> bool:
+    if lens.op != "view":
+        return False
+    moving = {axis for axis, _ in lens["axes"] if axis >= 0}
+    return len(moving) == sum(n != 1 for n in lens.shape) and all(s in (0, 1) for _, s in lens["axes"])
+
+
+def _block(box: Node, value: Node) -> Node:
+    """A value that is written to a box, with the axes of what it is written to."""
+    moving = {axis: k for k, (axis, _) in enumerate(box["axes"]) if axis >= 0}
+    return build.arrange(value, [moving.get(axis) for axis in range(box.inputs[0].rank)])
+
+
+def _forwarded(cell: Cell, lens: Node) -> Node:
+    """What a view shows, taken from the write that put it there. So each turn of a loop reads alike."""
+    whole = cell.node
+    wanted = [extent(lens, axis) for axis in range(whole.rank)]
+    for write in reversed(cell.writes):
+        if not (_is_direct(write.lens) and _is_box(write.lens)):
+            break
+        spans = [(*extent(write.lens, axis), *span) for axis, span in enumerate(wanted)]
+        if all(at_least(first, low) and at_least(high, last) for low, high, first, last in spans):
+            start = tuple(a - b for a, b in zip(lens["start"], write.lens["start"]))
+            return ops.view(_block(write.lens, write.value), lens.shape, start, lens["axes"])
+        if not any(at_least(first, high + 1) or at_least(low, last + 1) for low, high, first, last in spans):
+            break
+        whole = write.before
+    return _through(lens, whole)
 
 
 def _written(lens: Node, whole: Node, value: Node) -> Node:
@@ -68,18 +102,14 @@ def _written(lens: Node, whole: Node, value: Node) -> Node:
     parent = lens.inputs[0]
     if lens.op == "reshape":
         return _written(parent, whole, ops.reshape(value, parent.shape))
-    if lens.op != "view":
-        raise Unsupported("a write through an unusual view")
     return _written(parent, whole, _overlay(_through(parent, whole), lens, value))
 
 
 def _overlay(base: Node, view: Node, value: Node) -> Node:
     """`base`, with `value` in the part that `view` shows."""
-    moving = {axis: k for k, (axis, _) in enumerate(view["axes"]) if axis >= 0}
-    is_box = len(moving) == sum(n != 1 for n in view.shape) and all(s in (0, 1) for _, s in view["axes"])
-    if not is_box:
-        places = ops.rebuild(view, [ops.reshape(ops.iota(product(base.shape)), base.shape)])
-        return build.put(base, places, value)
+    if not _is_box(view):
+        places = ops.reshape(ops.iota(product(base.shape)), base.shape)
+        return build.put(base, ops.rebuild(view, [places, *view.inputs[1:]]), value)
 
     def splice(outer: Node, axis: int) -> Node:
         if axis == outer.rank:
@@ -89,13 +119,14 @@ def _overlay(base: Node, view: Node, value: Node) -> Node:
         after = build.narrow(outer, axis, start + length, outer.shape[axis] - start - length)
         return build.concat([build.narrow(outer, axis, 0, start), middle, after], axis)
 
-    block = build.arrange(value, [moving.get(axis) for axis in range(base.rank)])
+    block = _block(view, value)
     return splice(base, 0)
 
 
 class Aliases:
-    def __init__(self, trace: Trace) -> None:
+    def __init__(self, trace: Trace, weights: Iterable[Tensor]) -> None:
         self._trace = trace
+        self._weights = {id(x) for x in weights if isinstance(x, nn.Parameter)}  # nobody else can change them
         self._by_identity: dict[int, Alias] = {}
         self._by_layout: dict[Hashable, Alias] = {}  # for wrappers that torch makes unseen, such as Variable
         self._cells: dict[int, Cell] = {}
@@ -131,10 +162,10 @@ class Aliases:
         shared, array = self._cells.get(storage_of(tensor)), to_array(tensor)
         if shared is not None and shared.phase is not None:
             node = unsupported("a view that was made outside PyTorch's Python API", array.shape)
-        elif not tensor.is_floating_point() and np.abs(array).max(initial=0) >= FLOAT32_EXACT:
-            node = unsupported("integers too large for float32", array.shape)
+        elif not fits_float32(tensor):
+            node = unsupported(TOO_LARGE, array.shape)
         else:
-            node = ops.const(array if isinstance(tensor, nn.Parameter) else array.copy())
+            node = ops.const(array if id(tensor) in self._weights else array.copy())
         return self.define(tensor, node, existing=True)
 
     def shows(self, value: object, cell: Cell, lens: Node) -> bool:
@@ -155,8 +186,13 @@ class Aliases:
         return self._carried[key, cell.node, phase]
 
     def read(self, tensor: Tensor) -> Node:
-        alias = self.of(tensor)
-        return self._entering(alias, alias.cell, without_concats(_through(alias.lens, alias.cell.node)))
+        alias, trace = self.of(tensor), self._trace
+        cell = alias.cell
+        is_in_loop = trace.site in cell.readers or (bool(trace.repeats) and not cell.is_rolled)
+        if is_in_loop and cell.phase == trace.phase and _is_direct(alias.lens):
+            cell.readers.add(trace.site)
+            return without_concats(_forwarded(cell, alias.lens))
+        return self._entering(alias, cell, without_concats(_through(alias.lens, cell.node)))
 
     def write(self, tensor: Tensor, value: Node, part: Node | None = None) -> None:
         """Writes all of a tensor, or the part of its cell that another lens shows."""
@@ -168,6 +204,7 @@ class Aliases:
         value = build.expand(value, lens.shape)
         cell.writes = [*cell.writes * (cell.phase == self._trace.phase), Write(whole, lens, value)]
         rolled = self._filled_by_loop(cell.writes)
+        cell.is_rolled |= rolled is not None
         cell.node, cell.phase = rolled or _written(lens, whole, value), self._trace.phase
 
     def _filled_by_loop(self, writes: list[Write]) -> Node | None:
@@ -175,13 +212,13 @@ class Aliases:
         trace = self._trace
         for count in sorted((n for n in trace.loops.lengths if n <= len(writes)), reverse=True):
             run = writes[-count:]
-            if not all(each.lens.op == "view" and each.lens.inputs[0].op == "hole" for each in run):
+            if not all(_is_direct(each.lens) for each in run):
                 continue
             places = trace.loops.stacked([each.lens for each in run])
-            values = places and trace.loops.stacked(
-                [trace.interned(build.squeeze(each.value)) for each in run]
-            )
-            if places is None or values is None or places["axes"][0] == ops.BROADCAST:
+            if places is None or not _is_direct(places) or places["axes"][0] == ops.BROADCAST:
+                continue
+            values = trace.loops.stacked([trace.interned(build.squeeze(each.value)) for each in run])
+            if values is None:
                 continue
             values = build.reshape(values, places.shape)
             if places["axes"][0][1] < 0:

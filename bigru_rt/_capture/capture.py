@@ -12,28 +12,27 @@ from .._backends.interface import Engine
 from .._plan import ops
 from .._plan.graph import Plan
 from .._plan.optimise import optimise
-from .._plan.simplify import simplify
 from .._plan.sizes import Shape
 from .._signature import Signature
 from .cautions import cautions
 from .foreign_start import LABEL, ForeignStart
+from .generality import general_plan
 from .own_loop import OwnLoop
 from .probes import LONG, Probe, Prober, Row
 from .settings import for_capture
 from .trace import Unsupported
 from .user_model import BadStep, Decoder, ForwardPass, StartAndStep, UserModel
-from .verify import Findings, verify, with_boundaries, with_guards
+from .verify import Findings, edges, verify, with_boundaries, with_guards
 
 MakeEngine = Callable[[Plan], Engine]
 _RECORDED_STEPS = 7
-_LONGEST_UNFOLLOWED = 1024
 
 
 @dataclass(frozen=True)
 class Precedent:
     """How a model was recorded and what verification found, so that new weights need less work."""
 
-    probe: Probe
+    probes: tuple[Probe, Probe]
     seed: int
     findings: Findings
     signature: Signature
@@ -84,26 +83,26 @@ def _sizes_to_avoid(model: UserModel, row: Row) -> set[int]:
 
 
 def _recorded(
-    model: UserModel, signature: Signature, probe: Probe, seed: int
-) -> tuple[Plan, Signature, int | None]:
-    """The plan, the signature with any EOS that a loop stops at, and the longest input to trust."""
-    tokens = _token_source(signature, _sizes_to_avoid(model, probe.row) | set(probe.sizes), seed)
-    plan, escaped = model.record(probe.row, signature.inputs, probe.sizes, tokens(_RECORDED_STEPS))
-    plan = simplify(plan)
+    model: UserModel, signature: Signature, probes: Sequence[Probe], seed: int
+) -> tuple[Plan, Signature]:
+    """The plan, and the signature with any EOS that a loop stops at. The second probe is for loops."""
+    avoid = _sizes_to_avoid(model, probes[0].row) | {n for probe in probes for n in probe.sizes}
+    tokens = _token_source(signature, avoid, seed)(_RECORDED_STEPS)
+    plan = general_plan(lambda probe: model.record(probe.row, signature, probe.sizes, tokens), *probes)
     if isinstance(model, OwnLoop):
         signature = replace(signature, eos_ids=tuple(dict.fromkeys((*signature.eos_ids, *model.stops))))
-    return plan, signature, _LONGEST_UNFOLLOWED if escaped else None
+    return plan, signature
 
 
 def _operations(plan: Plan) -> list[tuple[str, Shape]]:
     return [(node.op, node.shape) for node in plan.nodes if node.op not in ("const", "view")]
 
 
-def _accepted(model: UserModel, plan: Plan, precedent: Precedent, longest: int | None) -> Captured:
+def _accepted(model: UserModel, plan: Plan, precedent: Precedent) -> Captured:
     findings = precedent.findings
     hosts = [f"{node['label']} has no native kernel" for node in plan.nodes if node.op == "host"]
     shortfalls = tuple(dict.fromkeys(hosts + findings.shortfalls))
-    guarded = with_guards(plan, findings.excluded, longest)
+    guarded = with_guards(plan, findings.excluded)
     return Captured(precedent.signature, guarded, tuple(_notes(findings, model)), shortfalls, precedent)
 
 
@@ -116,8 +115,11 @@ class _Attempts:
         self._make, self._avoid = make, _sizes_to_avoid(model, rows[0])
 
     def _attempt(self, model: UserModel, probe: Probe, seed: int) -> Captured:
-        plan, signature, longest = _recorded(model, self.signature, probe, seed)
-        probes = self.prober.for_verifying(longest or LONG)
+        recorded = probe, self.prober.unlike(probe, self._avoid)
+        plan, signature = _recorded(model, self.signature, recorded, seed)
+        probes = self.prober.for_verifying(LONG) + self.prober.at_sizes(
+            edges(plan, self.prober.example_sizes)
+        )
         findings = verify(model, self._make(optimise(plan)), probes, _token_source(signature, set(), seed))
         eased, tripped = list[Probe](), [probe for probe, _ in findings.tripped if probe.is_ordinary]
         if tripped and (trial := with_boundaries(plan, tripped)).effects != plan.effects:
@@ -131,7 +133,7 @@ class _Attempts:
         if not lengths or (len(lengths) == 1 and any(p.sizes not in lengths for p, _ in findings.tripped)):
             raise Unsupported(findings.tripped[0][1] if findings.tripped else "the model accepts no probe")
         return _accepted(
-            model, plan, Precedent(probe, seed, findings, signature, _operations(plan), eased), longest
+            model, plan, Precedent(recorded, seed, findings, signature, _operations(plan), eased)
         )
 
     def best(self, model: UserModel) -> Captured | None:
@@ -158,7 +160,7 @@ class _Attempts:
 def _again(model: UserModel, precedent: Precedent, make: MakeEngine) -> Captured | None:
     """The model with new weights, if it records as it did before and still agrees on one row."""
     try:
-        plan, signature, longest = _recorded(model, precedent.signature, precedent.probe, precedent.seed)
+        plan, signature = _recorded(model, precedent.signature, precedent.probes, precedent.seed)
         plan = with_boundaries(plan, precedent.eased)
         if _operations(plan) != precedent.operations:
             return None
@@ -167,7 +169,7 @@ def _again(model: UserModel, precedent: Precedent, make: MakeEngine) -> Captured
         agrees = verify(model, make(optimise(plan)), probes, lambda _: tokens(_RECORDED_STEPS)).passed
     except Exception:  # the full search will meet it again, and report it
         return None
-    return _accepted(model, plan, precedent, longest) if agrees else None
+    return _accepted(model, plan, precedent) if agrees else None
 
 
 def _notes(findings: Findings, model: UserModel) -> list[str]:

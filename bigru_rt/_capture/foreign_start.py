@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from .._nests import leaves
 from .._plan.sizes import symbol
 from . import host_calls
-from .aliases import to_array
+from .arguments import to_array
 from .probes import Prober
 from .recorder import Recorder
 from .sandbox import ModelCopy, inference

@@ -16,7 +16,7 @@ from .._nests import leaves, map_nest
 from .._plan import build, ops
 from .._plan.graph import Node
 from .._plan.sizes import Dim, Shape, Size, evaluate, product, symbol, symbols_in
-from .aliases import to_array
+from .arguments import fits_float32, to_array
 from .trace import Trace, Unsupported, user_line
 
 
@@ -56,7 +56,10 @@ class HostCall:
             return evaluate(leaf, symbols) if isinstance(leaf, Size) else leaf
 
         with torch.no_grad(), torch.autocast("cpu", enabled=False):
-            return [to_array(tensor) for tensor in self.function(*map_nest(self.arguments, filled, {}))]
+            tensors = self.function(*map_nest(self.arguments, filled, {}))
+            if not all(map(fits_float32, tensors)):
+                raise ValueError("its integers are too large for float32")
+            return [to_array(tensor) for tensor in tensors]
 
 
 @dataclass(frozen=True, eq=False)

@@ -7,61 +7,71 @@ from typing import Any
 import numpy as np
 import torch
 
-from .._plan import build, ops
+from .._plan import build
 from .._plan.graph import Node
-from .._plan.sizes import Size, product
-from .numbers import is_token, traced
-from .trace import Trace
+from .._plan.sizes import product
+from . import bytecode
+from .numbers import ON_VALUE, escaped, traced
+from .python.arrays import TracedArray
+from .trace import Trace, user_frame
 
-OF_VALUES = {"item", "tolist", "numpy", "__array__", "__bool__", "__int__", "__index__", "__float__"}
-NAMES = {"size", "shape", "numel", "nelement", "__len__", *OF_VALUES}
-_LONGEST_TRACED_LIST = 8
+_OF_SIZES = {"size", "shape", "numel", "nelement", "__len__", "stride"}
+_AS_PLAIN_NUMBER = {"__int__", "__index__", "__float__"}
+NAMES = {"item", "tolist", "numpy", "__array__", "__bool__", *_AS_PLAIN_NUMBER, *_OF_SIZES}
+_LONGEST_TRACED_LIST = 512
 
 
-def outcome(trace: Trace, node: Node, value: Any, name: str) -> Any:
+def outcome(trace: Trace, node: Node, value: Any) -> Any:
     """A Python bool or number that was computed from tensors."""
     node = build.squeeze(node)
     if trace.is_constant(node):
         return value
-    if isinstance(value, bool):
-        trace.guard(node if value else build.apply("eq", node, 0), "a branch on a tensor's value")
-        return value
-    if not (trace.is_own_loop and is_token(node)):  # a loop collects its tokens
-        trace.pin(node, ops.const(value), f"a value that Python reads with {name}")
-    return traced(value, node, trace)
+    for dim in node.shape:  # it has one element now, and PyTorch raises where it has more
+        trace.assume_equal(dim, 1)
+    node = build.arrange(node, [])
+    return trace.branch(node, value, ON_VALUE) if isinstance(value, bool) else traced(value, node, trace)
 
 
 def _listed(trace: Trace, node: Node, values: Any) -> Any:
     if not isinstance(values, list):
-        return outcome(trace, node, values, "tolist")
-    trace.static(node.shape[0])
+        return outcome(trace, node, values)
+    trace.repeat(node.shape[0])
     return [_listed(trace, build.select(node, 0, k), item) for k, item in enumerate(values)]
 
 
-def read(trace: Trace, name: str, node: Node, result: Any, args: Any, kwargs: Any) -> Any:
+def _read_size(trace: Trace, name: str, node: Node, result: Any, args: Any, kwargs: Any) -> Any:
     if isinstance(result, torch.Size):
         return torch.Size([traced(n, dim, trace) for n, dim in zip(result, node.shape)])
     if name == "size":
         return traced(result, node.shape[args[0] if args else kwargs["dim"]], trace)
     if name in ("numel", "nelement"):
         return traced(result, product(node.shape), trace)
-    if name == "__len__":
-        if isinstance(node.shape[0], Size):
-            trace.escape(result, node.shape[0])
-        return result
+    if name == "__len__" and bytecode.is_unpacking(user_frame()):
+        trace.repeat(node.shape[0])
+    else:
+        for dim in node.shape[:1] if name == "__len__" else node.shape:
+            escaped(traced(trace.value(dim), dim, trace))
+    return result
+
+
+def read(trace: Trace, name: str, node: Node, result: Any, args: Any, kwargs: Any) -> Any:
+    tensor, *args = args
+    if name in _OF_SIZES:
+        shape = node.shape[: tensor.dim()]  # a complex tensor has one more axis in the plan
+        return _read_size(trace, name, Node("hole", (), shape), result, args, kwargs)
     if trace.is_constant(node):
         return result
-    if name in ("item", "__bool__"):
-        return outcome(trace, node, result, name)
-    if name in ("__int__", "__index__", "__float__"):  # Python insists on a plain number here
-        number = outcome(trace, node, result, name.strip("_"))
-        trace.escape(result, number.source)
+    if name in ("item", "__bool__") and not tensor.is_complex():
+        return outcome(trace, node, result)
+    if name in _AS_PLAIN_NUMBER:
+        escaped(outcome(trace, node, tensor.item()))
         return result
-    if name == "tolist" and node.is_static and np.size(result) <= _LONGEST_TRACED_LIST:
+    if name == "tolist" and np.size(result) <= _LONGEST_TRACED_LIST and not tensor.is_complex():
         return _listed(trace, node, result)
-    seen = np.array(result, np.float32)
-    if seen.size == 1 and node.is_static:
-        outcome(trace, node, float(seen.item()), name)
-    else:
-        trace.pin(node, ops.const(seen), f"values that Python reads with {name}")
+    if name == "numpy":
+        return TracedArray(tensor)
+    if not bytecode.is_printing(user_frame()):
+        trace.pin(node, tensor, "values that Python reads as a plain array or list")
+    if isinstance(result, np.ndarray):
+        result.flags.writeable = False  # a write would reach the tensor unseen
     return result

@@ -13,10 +13,8 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from .._plan.graph import Node
-from . import host_reads
-from .aliases import to_array
-from .recorder import Recorder, map_arguments, name_of, unwatched
-from .trace import Unsupported, user_line
+from .arguments import map_arguments, name_of, to_array, unwatched
+from .recorder import Recorder
 
 _CHOOSERS = ("argmax", "max", "topk")
 _CONSUMERS = ("embedding", "one_hot", "scatter", "scatter_", "index_select", "__getitem__", "__setitem__")
@@ -168,18 +166,3 @@ class Driver(_Watcher):
             and recorder.trace.is_constant(recorder.node_of(index))
         ):
             recorder.feed(index, 1)
-
-
-class Misreport(TorchFunctionMode):
-    """Gives Python a wrong value for every read at one line."""
-
-    def __init__(self, line: str, value: float) -> None:
-        super().__init__()
-        self._line, self._value = line, value
-
-    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if name_of(function) in host_reads.OF_VALUES and user_line() == self._line:
-            if not args[0].is_floating_point():
-                raise Unsupported("an integer may select anything")
-            args = (torch.full_like(args[0], self._value), *args[1:])
-        return function(*args, **(kwargs or {}))

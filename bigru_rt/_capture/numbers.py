@@ -1,210 +1,379 @@
-"""Python numbers that remember where they came from: a tensor's size, or its value."""
+"""Python numbers that remember where they came from: a tensor's size, or its value.
+
+They are not `int` or `float`, whose values C code reads without asking. So each use is either followed here,
+or goes through `escaped`, which guards that the value stays what it is.
+"""
 
 from __future__ import annotations
 
 import math
 import operator
+import sys
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
+import torch
+
 from .._plan import build, ops
 from .._plan.graph import Node, ordered
-from .._plan.sizes import Dim, Size
-from .trace import Trace, active, user_line
+from .._plan.sizes import Dim, Real, Size, maximum, minimum, real, to_int
+from . import bytecode, exactness
+from .trace import Trace, active, user_frame
 
-_ON_LENGTH = "a branch on a length"
+ON_LENGTH, ON_VALUE = "a branch on a length", "a branch on a tensor's value"
+_MOST_MEMBERS = 64  # of a set in which a number is looked for
 
 
 def as_node(number: Any) -> Node:
     if isinstance(number, Node):
         return number
-    return ops.size(number) if isinstance(number, Size) else ops.const(number)
+    return ops.size(number) if isinstance(number, (Size, Real)) else ops.const(number)
 
 
-def floor_divide(a: Node, b: Node) -> Node:
-    return build.apply("floor", build.apply("div", a, b))
-
-
-def remainder(a: Node, b: Node) -> Node:
-    return build.apply("sub", a, build.apply("mul", floor_divide(a, b), b))
-
-
-def ceil(x: Node) -> Node:
-    return build.apply("neg", build.apply("floor", build.apply("neg", x)))
-
-
-def is_token(source: Size | Node) -> bool:
-    if isinstance(source, Size):
+def is_token(source: object) -> bool:
+    if not isinstance(source, Node):
         return False
     return is_token(source.inputs[0]) if source.op in ("view", "carry") else source.op == "fed"
 
 
 def plain(number: Any) -> Any:
-    if isinstance(number, TracedInt):
-        return int.__int__(number)
-    return float.__float__(number) if isinstance(number, TracedFloat) else number
+    return number.value if isinstance(number, Traced) else number
 
 
-def traced(value: Any, source: Dim | Node, trace: Trace) -> Any:
-    if isinstance(source, int) or not isinstance(value, (int, float)):
+def traced(value: Any, source: Dim | Real | float | Node, trace: Trace) -> Any:
+    if isinstance(source, (int, float)) or not isinstance(value, (int, float)):
         return value
-    number: Any = TracedInt(value) if isinstance(value, int) else TracedFloat(value)
-    number.source, number.trace = source, trace
-    trace.numbers[plain(value)] = source
-    if isinstance(source, Size):
-        trace.handed_out(source)
-    else:
+    if isinstance(source, Node):
         trace.scalars[source] = value
-    return number
+    return (TracedInt if isinstance(value, int) else TracedFloat)(value, source, trace)
 
 
-def _operand(number: Any) -> Any:
-    return number.source if isinstance(number, _Traced) else number
+def is_traced(number: Any) -> bool:
+    """Whether it is a number of the recording that is under way."""
+    return isinstance(number, Traced) and number.trace is active.get(None)
 
 
-def _arithmetic(
-    compute: Callable[[Any, Any], Any],
-    on_nodes: str | Callable[[Node, Node], Node],
-    on_sizes: Callable[[Any, Any], Dim] | None = None,
-) -> tuple[Callable[..., Any], Callable[..., Any]]:
-    def run(trace: Trace, a: Any, b: Any) -> Any:
+def source_of(number: Any) -> Any:
+    return number.source if is_traced(number) else plain(number)
+
+
+def _in_float64(number: Any) -> Any:
+    """The number as an operand of Python's float arithmetic. An integer from a tensor becomes a size."""
+    source = source_of(number)
+    if isinstance(source, Node) and isinstance(number, int) and not number.trace.needs_token(source):  # type: ignore[attr-defined]
+        return active.get().dim(source, least=0)
+    return source
+
+
+def _quotient(a: Any, b: Any) -> Any:
+    """Python's `a // b` for floats, which is not `floor(a / b)`."""
+    return real("round", real("div", real("sub", a, _modulo(a, b)), b))
+
+
+def _modulo(a: Any, b: Any) -> Any:
+    rest = real("fmod", a, b)
+    return real("add", rest, real("mul", b, real("lt", real("mul", rest, b), 0)))
+
+
+_ON_SIZES: dict[str, Callable[..., Dim]] = {
+    "add": operator.add, "sub": operator.sub, "mul": operator.mul, "floordiv": operator.floordiv,
+    "mod": lambda a, b: a - a // b * b, "min": minimum, "max": maximum, "abs": lambda a: maximum(a, -a),
+}  # fmt: skip
+_ON_REALS: dict[str, Callable[..., Any]] = {"floordiv": _quotient, "mod": _modulo}
+_ON_NODES: dict[str, Callable[..., Node]] = {
+    "mod": exactness.remainder,
+    "ceil": exactness.ceil,
+    "log10": lambda x: build.apply("div", build.apply("log", x), math.log(10)),
+}
+_FLOAT32_ONLY = ("sin", "cos", "tanh", "log1p", "expm1", "erf")
+
+
+def computed(fn: str, value: Any, *operands: Any) -> Any:
+    """`value`, which Python has worked out as `fn(*operands)`, with its source."""
+    if not any(map(is_traced, operands)):
+        return value
+    trace, sources = active.get(), [source_of(x) for x in operands]
+    if isinstance(value, int) and fn in _ON_SIZES and all(isinstance(x, (int, Size)) for x in sources):
+        return traced(value, _ON_SIZES[fn](*sources), trace)
+    if isinstance(value, float) and all(isinstance(x, int) or not _is_node(x) for x in operands):
+        sources = [_in_float64(x) for x in operands]
+    if fn not in _FLOAT32_ONLY and not any(isinstance(x, Node) for x in sources):
+        result = _ON_REALS[fn](*sources) if fn in _ON_REALS else real(fn, *sources)
+        return traced(value, to_int(result) if isinstance(value, int) else result, trace)
+    if isinstance(value, int) and max(abs(plain(x)) for x in (value, *operands)) >= exactness.FLOAT32_EXACT:
+        for operand in operands:
+            escaped(operand)
+        return value
+    nodes = [as_node(x) for x in sources]
+    if fn in ("div", "floordiv", "mod"):
+        exactness.require_divisor(trace, nodes[1])
+    of_integers = all(isinstance(x, int) for x in operands)
+    if fn == "floordiv":
+        node = exactness.floor_divide(nodes[0], nodes[1], of_integers)
+    else:
+        node = _ON_NODES[fn](*nodes) if fn in _ON_NODES else build.apply(fn, *nodes)
+    if isinstance(value, int):
+        exactness.require_integers(trace, node, nodes, of_integers)
+    return traced(value, node, trace)
+
+
+def _is_node(number: Any) -> bool:
+    return isinstance(source_of(number), Node)
+
+
+def _scalar(other: Any) -> Any:
+    return other.item() if isinstance(other, np.generic) else other
+
+
+def _binary(compute: Callable[[Any, Any], Any], fn: str) -> tuple[Callable[..., Any], Callable[..., Any]]:
+    def run(a: Any, b: Any) -> Any:
         if not (isinstance(a, (int, float)) and isinstance(b, (int, float))):
             return NotImplemented
-        value, x, y = compute(plain(a), plain(b)), _operand(a), _operand(b)
-        if active.get(None) is not trace:
-            return value
-        if on_sizes and isinstance(x, (int, Size)) and isinstance(y, (int, Size)):
-            return traced(value, on_sizes(x, y), trace)
-        x, y = as_node(x), as_node(y)
-        node = build.apply(on_nodes, x, y) if isinstance(on_nodes, str) else on_nodes(x, y)
-        if isinstance(value, int) and on_nodes in ("mul", "pow"):
-            trace.exact.add(node)
-        return traced(value, node, trace)
+        return computed(fn, compute(plain(a), plain(b)), a, b)
 
-    return lambda self, other: run(self.trace, self, other), lambda self, other: run(self.trace, other, self)
+    return lambda self, other: run(self, _scalar(other)), lambda self, other: run(_scalar(other), self)
 
 
-def _unary(compute: Callable[[Any], Any], on_node: Callable[[Node], Node]) -> Callable[..., Any]:
-    def run(self: _Traced) -> Any:
-        return traced(compute(plain(self)), on_node(as_node(self.source)), self.trace)
-
-    return run
+def _unary(compute: Callable[[Any], Any], fn: str) -> Callable[..., Any]:
+    return lambda self: computed(fn, compute(self.value), self)
 
 
-def _assume_order(trace: Trace, fn: str, x: Dim, y: Dim) -> None:
+def _assume_order(trace: Trace, fn: str, x: Dim, y: Dim, what: str) -> None:
     """Guards that a comparison of sizes keeps its outcome."""
     a, b = trace.value(x), trace.value(y)
     if fn in ("lt", "le"):
         strict = int(fn == "lt")
         larger, smaller = (y, x + strict) if b >= a + strict else (x, y + 1 - strict)
-        trace.assume_at_least(larger, smaller, _ON_LENGTH)
+        trace.assume_at_least(larger, smaller, what)
     elif a == b:
-        trace.assume_at_least(x, y, _ON_LENGTH)
-        trace.assume_at_least(y, x, _ON_LENGTH)
-    elif not (trace.at_least(x, y + 1) or trace.at_least(y, x + 1)):
-        trace.guard(build.apply("ne", ops.size(x), ops.size(y)), _ON_LENGTH)
+        trace.assume_equal(x, y, what)
+    else:
+        trace.assume_different(x, y, what)
 
 
-def _comparison(fn: str, swap: bool = False) -> Callable[..., Any]:
-    def run(self: _Traced, other: Any) -> Any:
-        if not isinstance(other, (int, float)):
-            return NotImplemented
-        a, b = (other, self) if swap else (self, other)
-        outcome, x, y, trace = getattr(operator, fn)(plain(a), plain(b)), _operand(a), _operand(b), self.trace
-        if active.get(None) is not trace or (self.is_key and fn == "eq" and outcome):
-            self.is_key = False
-            return outcome
-        on_sizes = isinstance(x, (int, Size)) and isinstance(y, (int, Size))
-        if on_sizes:
-            _assume_order(trace, fn, x, y)
-            return outcome
-        x, y = as_node(x), as_node(y)
-        trace.used(x)
-        trace.used(y)
-        test = build.apply(fn, x, y)
-        is_of_sizes = all(n.op in ("size", "const", "elementwise") for n in ordered([test]))
-        what = _ON_LENGTH if is_of_sizes else "a branch on a tensor's value"
-        trace.guard(test if outcome else build.apply("eq", test, 0), what)
+def _compared(fn: str, a: Any, b: Any, what: str | None = None) -> Any:
+    if not (isinstance(a, (int, float)) and isinstance(b, (int, float))):
+        return NotImplemented
+    outcome = getattr(operator, fn)(plain(a), plain(b))
+    if (a is b and isinstance(a, int)) or not (is_traced(a) or is_traced(b)):
         return outcome
+    trace, x, y = active.get(), source_of(a), source_of(b)
+    if isinstance(x, (int, Size)) and isinstance(y, (int, Size)):
+        _assume_order(trace, fn, x, y, what or ON_LENGTH)
+        return outcome
+    if isinstance(x, Node) or isinstance(y, Node):
+        test = build.apply(fn, as_node(x), as_node(y))
+    else:
+        test = as_node(real("sub", 1, real("eq", x, y)) if fn == "ne" else real(fn, x, y))
+    is_of_sizes = all(n.op in ("size", "const", "elementwise") for n in ordered([test]))
+    return trace.branch(test, outcome, what or (ON_LENGTH if is_of_sizes else ON_VALUE))
 
-    return run
+
+def _comparison(fn: str) -> tuple[Callable[..., Any], Callable[..., Any]]:
+    return lambda a, b: _compared(fn, a, _scalar(b)), lambda a, b: _compared(fn, _scalar(b), a)
 
 
-class _Traced:
-    source: Size | Node
-    trace: Trace
-    is_key = False  # a dict has just taken its hash, and will compare it with the key that it finds
+def _opaque(name: str) -> Callable[..., Any]:
+    """An operation that is not followed."""
+    return lambda self, *others: getattr(self.escaped(), name)(*map(escaped, others))
 
-    __add__, __radd__ = _arithmetic(operator.add, "add", operator.add)
-    __sub__, __rsub__ = _arithmetic(operator.sub, "sub", operator.sub)
-    __mul__, __rmul__ = _arithmetic(operator.mul, "mul", operator.mul)
-    __floordiv__, __rfloordiv__ = _arithmetic(operator.floordiv, floor_divide, operator.floordiv)
-    __mod__, __rmod__ = _arithmetic(operator.mod, remainder, lambda a, b: a - a // b * b)
-    __truediv__, __rtruediv__ = _arithmetic(operator.truediv, "div")
-    __pow__, __rpow__ = _arithmetic(operator.pow, "pow")
-    __abs__ = _unary(abs, lambda x: build.apply("abs", x))
-    __floor__ = _unary(math.floor, lambda x: build.apply("floor", x))
-    __ceil__ = _unary(math.ceil, ceil)
-    __eq__, __ne__ = _comparison("eq"), _comparison("ne")
-    __lt__, __gt__ = _comparison("lt"), _comparison("lt", swap=True)
-    __le__, __ge__ = _comparison("le"), _comparison("le", swap=True)
 
-    def __neg__(self) -> Any:
-        return 0 - self
+def escaped(number: Any) -> Any:
+    return number.escaped() if isinstance(number, Traced) else number
+
+
+class _Guarded:
+    """Answers C++, which asks a symbolic number's node for its value."""
+
+    def __init__(self, value: float) -> None:
+        self._value = value
+
+    def __getattr__(self, name: str) -> Callable[..., Any]:
+        facts = {"is_int": isinstance(self._value, int), "is_float": isinstance(self._value, float)}
+        return lambda *_: facts.get(name, False if name.startswith("is_") else self._value)
+
+
+class Traced:
+    __add__, __radd__ = _binary(operator.add, "add")
+    __sub__, __rsub__ = _binary(operator.sub, "sub")
+    __mul__, __rmul__ = _binary(operator.mul, "mul")
+    __floordiv__, __rfloordiv__ = _binary(operator.floordiv, "floordiv")
+    __mod__, __rmod__ = _binary(operator.mod, "mod")
+    __truediv__, __rtruediv__ = _binary(operator.truediv, "div")
+    __pow__, __rpow__ = _binary(operator.pow, "pow")
+    __abs__ = _unary(abs, "abs")
+    __eq__, __ne__ = _comparison("eq")[0], _comparison("ne")[0]
+    __lt__, __gt__ = _comparison("lt")
+    __le__, __ge__ = _comparison("le")
+    as_integer_ratio = _opaque("as_integer_ratio")
+
+    def __init__(self, value: Any, source: Size | Real | Node, trace: Trace) -> None:
+        self.value, self.source, self.trace = value, source, trace
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:
+        return type(self.value)  # for isinstance
+
+    def escaped(self) -> Any:
+        """The plain number, for code that cannot be followed."""
+        if is_traced(self) and not bytecode.is_printing(user_frame()):
+            kind = "token" if is_token(self.source) else "value" if _is_node(self) else "length"
+            _compared("eq", self, self.value, f"a {kind} that Python uses as a plain number")
+        return self.value
+
+    def __index__(self) -> int:
+        return operator.index(self.escaped())
+
+    def __int__(self) -> int:
+        return int(self.escaped())
+
+    def __float__(self) -> float:
+        return float(self.escaped())
+
+    @property
+    def node(self) -> _Guarded:
+        return _Guarded(self.escaped())
+
+    def __hash__(self) -> int:
+        if not is_traced(self):
+            return hash(self.value)
+        caller = sys._getframe(1)
+        members = bytecode.searched(caller)
+        if members is not None and len(members) <= _MOST_MEMBERS:
+            any(self == member for member in members)  # each comparison leaves its guard
+            return hash(self.value)
+        if isinstance(self.source, Size) and "TypeError" in caller.f_code.co_names:
+            # As with torch's own symbolic sizes, so that libraries such as einops skip their caches.
+            raise TypeError("a length cannot be a key while the model is recorded")
+        return hash(self.escaped())
+
+    def __format__(self, spec: str) -> str:
+        is_torchs = sys._getframe(1).f_globals.get("__name__", "").startswith("torch.")  # a message
+        return format(self.value if is_torchs else self.escaped(), spec)
+
+    def __repr__(self) -> str:
+        is_torchs = sys._getframe(1).f_globals.get("__name__", "").startswith("torch.")
+        return repr(self.value if is_torchs else self.escaped())
 
     def __bool__(self) -> bool:
         return self != 0
 
+    def __neg__(self) -> Any:
+        return self * -1
+
+    def __pos__(self) -> Any:
+        return self
+
     def __divmod__(self, other: Any) -> tuple[Any, Any]:
         return self // other, self % other
 
-    def __int__(self) -> int:
-        value = int(plain(self))
-        source = self.source if isinstance(self, int) else build.apply("trunc", as_node(self.source))
-        if isinstance(source, Node):
-            self.trace.scalars[source] = value
-        self.trace.escape(value, source)
-        return value
+    def __rdivmod__(self, other: Any) -> tuple[Any, Any]:
+        return other // self, other % self
 
-    def __float__(self) -> float:
-        self.trace.escape(plain(self), self.source)
-        return float(plain(self))
+    def __deepcopy__(self, memo: Any = None) -> Traced:
+        return self
 
-    def __hash__(self) -> int:
-        if isinstance(self.source, Size) and active.get(None) is self.trace:
-            # As with torch's own symbolic sizes, so that libraries such as einops skip their caches.
-            raise TypeError(f"a length is used as a key at {user_line()}")
-        # A look-up by a token is how a loop prints its words; any other is a branch that we cannot follow.
-        self.is_key = self.trace.is_own_loop and is_token(self.source)
-        if not self.is_key:
-            self.__eq__(plain(self))
-        return hash(plain(self))
+    __copy__ = item = __deepcopy__
 
-    def __reduce__(self) -> tuple[type, tuple[Any]]:
-        return type(plain(self)), (plain(self),)
+    def __reduce_ex__(self, protocol: Any) -> tuple[type, tuple[Any]]:
+        return type(self.value), (self.escaped(),)
 
+    def astype(self, dtype: Any) -> Any:
+        """For what NumPy would have returned as one of its scalars."""
+        return as_float(self) if np.dtype(dtype).kind == "f" else math.trunc(self)  # type: ignore[arg-type]
 
-def _opaque(name: str) -> Callable[..., Any]:
-    """Bit operations are not followed, so the number has to stay what it is."""
+    def __array__(self, dtype: Any = None, copy: Any = None) -> np.ndarray:
+        return np.array(self.escaped(), dtype)
 
-    def run(self: TracedInt, other: Any) -> Any:
-        self.__eq__(plain(self))
-        return getattr(plain(self), name)(plain(other))
-
-    return run
+    def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **options: Any) -> Any:
+        inputs = tuple(x.item() if type(x) is np.ndarray and not x.ndim else _scalar(x) for x in inputs)
+        if method == "__call__" and not options and all(isinstance(x, (int, float)) for x in inputs):
+            if ufunc.__name__ in _UFUNCS:
+                return _UFUNCS[ufunc.__name__](*inputs)
+        elif any(hasattr(x, "__torch_function__") for x in inputs):
+            return NotImplemented  # a traced array or a tensor takes it from here
+        return getattr(ufunc, method)(*map(escaped, inputs), **options)
 
 
-class TracedInt(_Traced, int):
-    __and__ = __rand__ = _opaque("__and__")
-    __or__ = __ror__ = _opaque("__or__")
-    __xor__ = __rxor__ = _opaque("__xor__")
+class TracedInt(Traced, torch.SymInt):
+    """A SymInt only so that PyTorch accepts it wherever it takes an integer."""
 
-    def __rshift__(self, bits: int) -> Any:
+    __and__, __rand__, __or__, __ror__ = map(_opaque, ("__and__", "__rand__", "__or__", "__ror__"))
+    __xor__, __rxor__, bit_length = map(_opaque, ("__xor__", "__rxor__", "bit_length"))
+    __floor__ = __ceil__ = __trunc__ = Traced.__pos__
+
+    def __round__(self, digits: int | None = None) -> Any:
+        return self if digits is None or digits >= 0 else round(self.escaped(), digits)
+
+    def __mul__(self, other: Any) -> Any:
+        if not isinstance(other, (list, tuple)):
+            return super().__mul__(other)
+        if is_traced(self):
+            self.trace.repeat(self.trace.dim(source_of(self)))
+        return other * self.value
+
+    __rmul__ = __mul__
+
+    def __invert__(self) -> Any:
+        return -self - 1
+
+    def __rshift__(self, bits: Any) -> Any:
         return self // 2**bits
 
-    def __lshift__(self, bits: int) -> Any:
+    def __lshift__(self, bits: Any) -> Any:
         return self * 2**bits
 
+    def __rlshift__(self, other: Any) -> Any:
+        return other * 2**self
 
-class TracedFloat(_Traced, float):
-    pass
+    def __rrshift__(self, other: Any) -> Any:
+        return other // 2**self
+
+
+class TracedFloat(Traced, torch.SymFloat):
+    __floor__ = _unary(math.floor, "floor")
+    __ceil__ = _unary(math.ceil, "ceil")
+    __trunc__ = _unary(math.trunc, "trunc")
+
+    def __round__(self, digits: int | None = None) -> Any:
+        if digits is None:
+            return computed("round", round(self.value), self)
+        if isinstance(self.source, Node):  # no less exact than the float32 that it came from
+            return as_float(round(self * 10**digits)) / 10**digits
+        return round(self.escaped(), digits)
+
+    def is_integer(self) -> bool:
+        return self == math.floor(self)
+
+
+def as_float(number: Any) -> Any:
+    if not (is_traced(number) and isinstance(number, int)):
+        return number if is_traced(number) else float(plain(number))
+    return number * 1.0
+
+
+def extreme(fn: str, a: Any, b: Any) -> Any:
+    """`min(a, b)` or `max(a, b)`. Where one is an int and one a float, the result's type is a branch."""
+    choose = min if fn == "min" else max
+    if isinstance(a, int) != isinstance(b, int):
+        a, b = as_float(a), as_float(b)
+    return computed(fn, choose(plain(a), plain(b)), a, b)
+
+
+def function_of(fn: str) -> Callable[..., Any]:
+    """A function of `math`."""
+    return lambda *operands: computed(fn, getattr(math, fn)(*map(plain, operands)), *operands)
+
+
+MATH = {fn: function_of(fn) for fn in ("sqrt", "log", "log2", "log10", "exp", "pow", "fmod", *_FLOAT32_ONLY)}
+_UFUNCS: dict[str, Callable[..., Any]] = {
+    **{name: MATH[name] for name in MATH.keys() - {"pow", "fmod"}},
+    "add": operator.add, "subtract": operator.sub, "multiply": operator.mul, "divide": operator.truediv,
+    "floor_divide": operator.floordiv, "remainder": operator.mod, "power": operator.pow, "absolute": abs,
+    "negative": operator.neg, "square": lambda x: x * x, "equal": operator.eq, "not_equal": operator.ne,
+    "less": operator.lt, "less_equal": operator.le, "greater": operator.gt, "greater_equal": operator.ge,
+    "floor": lambda x: as_float(math.floor(x)), "ceil": lambda x: as_float(math.ceil(x)),
+    "rint": lambda x: as_float(round(x)), "minimum": lambda a, b: extreme("min", a, b),
+    "maximum": lambda a, b: extreme("max", a, b),
+}  # fmt: skip

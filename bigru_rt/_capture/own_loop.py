@@ -13,7 +13,7 @@ from torch import Tensor
 
 from .._plan.graph import Node, Plan, ordered
 from .._plan.rewriting import scalar_of
-from .loop_watchers import FEWEST_STEPS, Cut, Driver, Enough, Misreport, Search
+from .loop_watchers import FEWEST_STEPS, Cut, Driver, Enough, Search
 from .probes import Row
 from .recorder import Recorder
 from .sandbox import ModelCopy
@@ -112,14 +112,12 @@ class OwnLoop(Decoder):
     def _options(self, steps: int) -> dict[str, int]:
         return {} if self.bound is None else {self.bound: max(self._usual_bound, steps + 2)}
 
-    def drive(
-        self, row: Row, tokens: Sequence[int], steps: int, model: ModelCopy | None = None, *modes: Any
-    ) -> Driver:
+    def drive(self, row: Row, tokens: Sequence[int], steps: int, model: ModelCopy | None = None) -> Driver:
         driver = Driver(self.cut, tokens, steps, None)
         try:
-            self._call(row, [*modes, driver], self._options(steps), model)
+            self._call(row, [driver], self._options(steps), model)
         except Exception:
-            if not driver.scores or modes:  # else it has a longest output, or dislikes a forced token
+            if not driver.scores:  # else it has a longest output, or dislikes a forced token
                 raise
             driver.failed = True
         return driver
@@ -189,23 +187,8 @@ class OwnLoop(Decoder):
             raise ValueError("the model's loop ended before its first token")
         return scores
 
-    def _read_matters(self, line: str, row: Row, tokens: Sequence[int]) -> bool:
-        """Loops keep scores for their callers. That is harmless if wrong values change nothing."""
-        expected = self.run(row, tokens)
-        for value in (math.nan, -1e30, -30, -1, 0, 0.5, 1, 30, 1e30):
-            try:
-                scores = self.drive(row, tokens, len(tokens), None, Misreport(line, value)).scores
-            except (ArithmeticError, ValueError):  # such as the logarithm of what we made up
-                continue
-            except Exception:
-                return True
-            if not np.array_equal(scores, expected, equal_nan=True):
-                return True
-        return False
-
     def _recorded(self, recorder: Recorder, row: list[Tensor], tokens: Sequence[int]) -> list[Node]:
         driver = Driver(self.cut, tokens, len(tokens), recorder)
-        recorder.trace.is_own_loop = True
         with recorder.recording(), driver, contextlib.suppress(Enough):
             recorder.model.functions[0](*row, **self._options(len(tokens)))
         if len(driver.nodes) < FEWEST_STEPS:

@@ -136,6 +136,23 @@ class Prober:
                 yield probe
         yield Probe(self._base, self.example_sizes)
 
+    def at_sizes(self, trials: Sequence[Sequence[int]]) -> list[Probe]:
+        return [self.at(sizes) for sizes in trials]
+
+    def unlike(self, probe: Probe, avoid: set[int]) -> Probe:
+        """A second row to record, in which each length differs: those that integers hold too."""
+        taken, sizes = {*avoid, *probe.sizes}, []
+        for size in probe.sizes:
+            sizes.append(next(n for n in itertools.count(size + 3) if n not in taken))
+            taken.add(sizes[-1])
+        for shorten in (True, False):
+            row = list(self.at(sizes, shorten).row)
+            for k in self._lengths:
+                row[k] = row[k] - 1 if row[k].equal(probe.row[k]) and int(row[k]) > 1 else row[k]
+            if self._accepts(tuple(row)):
+                return Probe(tuple(row), tuple(sizes))
+        return probe
+
     def _scrambled(self, probe: Probe, change: Callable[[Tensor], Tensor]) -> Probe:
         row = tuple(x if k in self._lengths else change(x) for k, x in enumerate(probe.row))
         return Probe(row, probe.sizes, is_ordinary=False)

@@ -13,17 +13,21 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from .._plan import build, ops
-from .._plan.graph import Node
-from .._plan.sizes import Size, product
-from . import host_calls, host_reads
-from .aliases import Alias, Aliases, storage_of, to_array, unsupported
+from .._plan.graph import Node, ordered
+from .._plan.sizes import Real
+from . import exactness, host_calls, host_reads
+from .aliases import Alias, Aliases, is_lens, storage_of, unsupported
+from .arguments import map_arguments, name_of, to_array, unwatched
+from .hidden_calls import HiddenCalls
 from .host_calls import HostCall, Operand, tensors_in
-from .numbers import TracedFloat, TracedInt, plain
+from .numbers import Traced, as_node, plain, source_of
+from .python.arrays import TracedArray
 from .rules import RULES, Call, Index, call
+from .rules.arithmetic import converted
 from .rules.creation import assembled
 from .rules.indexing import assigned
 from .sandbox import ModelCopy
-from .trace import Trace, Unsupported, active
+from .trace import Trace, Unsupported, active, call_site
 
 _NO_MEANING = {"device", "dtype", "requires_grad", "memory_format", "layout", "pin_memory", "non_blocking",
                "inplace", "out", "copy"}  # fmt: skip
@@ -33,25 +37,13 @@ _AUGMENTED = {
 }
 _RELABELS = {"squeeze", "unsqueeze", "t", "transpose", "swapaxes", "detach", "requires_grad"}  # in place
 _ABOUT_NO_VALUE = {"dim", "ndimension", "is_floating_point", "is_complex", "is_contiguous", "element_size",
-                   "data_ptr", "stride", "storage_offset", "get_device", "untyped_storage", "is_inference",
+                   "data_ptr", "storage_offset", "get_device", "untyped_storage", "is_inference",
                    "type", "__repr__", "__format__", "__hash__", "is_shared", "is_pinned", "is_signed",
                    "_has_compatible_shallow_copy_type", "cudnn_is_acceptable", "result_type"}  # fmt: skip
 
 
-def name_of(function: Callable[..., Any]) -> str:
-    name = getattr(function, "__name__", type(function).__name__)
-    return function.__self__.__name__ if name == "__get__" else name  # type: ignore[attr-defined]
-
-
-def map_arguments(value: Any, change: Callable[[Any], Any]) -> Any:
-    if isinstance(value, (list, tuple)):
-        items = [map_arguments(item, change) for item in value]
-        return items if isinstance(value, list) else tuple(items)
-    if isinstance(value, dict):
-        return {key: map_arguments(item, change) for key, item in value.items()}
-    if isinstance(value, slice):
-        return slice(change(value.start), change(value.stop), change(value.step))
-    return change(value)
+def _unwrapped(leaf: Any) -> Any:
+    return leaf.tensor if isinstance(leaf, TracedArray) else leaf
 
 
 def _nodes_in(value: Any) -> list[Node]:
@@ -60,37 +52,23 @@ def _nodes_in(value: Any) -> list[Node]:
     return [] if value is None else [value]
 
 
-@contextlib.contextmanager
-def unwatched() -> Iterator[None]:
-    """For our own work in the midst of a recording."""
-    with torch._C.DisableTorchFunction():
-        yield
-
-
 class Recorder(TorchFunctionMode):
-    def __init__(self, model: ModelCopy, symbols: list[int]) -> None:
+    def __init__(self, model: ModelCopy, trace: Trace) -> None:
         super().__init__()
-        self.trace = Trace(symbols)
-        self.aliases = Aliases(self.trace)
-        self.model, self.survey = model, model.survey()
-        self._own: set[int] = set()
+        self.model, self.survey, self.trace = model, model.survey(), trace
+        self.aliases = Aliases(trace, self.survey.tensors)
+        # Such a model is run in float32 throughout. In any other, a narrow float is there to round.
+        weights = (x for x in self.survey.tensors if isinstance(x, nn.Parameter))
+        self._is_half = any(x.is_floating_point() and x.element_size() < 4 for x in weights)
 
     @contextlib.contextmanager
     def recording(self) -> Iterator[None]:
-        self._own = {id(leaf) for _, leaf in self.survey.leaves() if isinstance(leaf, Tensor)}
-        # The built-in len() strips what a traced size knows, so the model's modules get one that does not.
-        spaces = self.survey.namespaces.values()
-        lent = [n.attributes for n in spaces if not n.label and "len" not in n.attributes]
         token = active.set(self.trace)
         try:
-            for namespace in lent:
-                namespace["len"] = _traced_len
-            with self:
+            with HiddenCalls(self.trace, self.aliases), self:
                 yield
         finally:
             active.reset(token)
-            for namespace in lent:
-                namespace.pop("len", None)
 
     def give(self, tensor: Tensor, node: Node) -> None:
         """Says what a tensor from outside holds."""
@@ -109,47 +87,18 @@ class Recorder(TorchFunctionMode):
 
     def node_of(self, tensor: Tensor) -> Node:
         with unwatched():
-            if not self.aliases.knows(tensor) and id(tensor) not in self._own:
-                self._adopt(tensor)
             node = self.aliases.read(tensor)
             if tensor.numel() == 1 and not tensor.is_complex():
                 self.trace.scalars[node] = tensor.item()
             return node
 
-    def _adopt(self, tensor: Tensor) -> None:
-        """NumPy and the old constructors make tensors unseen. Guess at their origin; verification judges."""
-        if isinstance(tensor, nn.Parameter) or tensor.is_complex() or not tensor.numel():
-            return
-        flat = tensor.flatten()
-        shape = [self.trace.loops.lengths.get(n, n) for n in tensor.shape]
-        if len(flat) == 1 and (source := self.trace.recognised(flat.item(), None)) is not None:
-            node = ops.size(source) if isinstance(source, Size) else source
-            self.trace.used(node)
-        elif any(isinstance(dim, Size) for dim in shape):
-            if torch.equal(flat, torch.arange(len(flat)).to(flat)):
-                node = build.reshape(ops.iota(product(shape)), shape)
-            elif (flat == flat[0]).all():
-                node = ops.const(flat[0].item())
-            else:
-                node = unsupported("a tensor made outside PyTorch's Python API", ())
-        else:
-            return
-        self.aliases.define(tensor, build.expand(node, shape))
-
-    def _symbolic(self, leaf: Any, is_data: bool = False) -> Any:
+    def _symbolic(self, leaf: Any) -> Any:
         if isinstance(leaf, Tensor):
             return self.node_of(leaf)
-        if isinstance(leaf, (np.generic, np.ndarray)) and leaf.size == 1:
-            source = self.trace.recognised(leaf.item(), leaf if leaf.ndim else leaf.item())
-        elif isinstance(leaf, (TracedInt, TracedFloat)):
-            source = leaf.source if leaf.trace is self.trace else plain(leaf)
-        elif isinstance(leaf, (int, float)) and not isinstance(leaf, bool):
-            source = self.trace.recognised(leaf, leaf) if is_data else self.trace.escaped.get(leaf, leaf)
-        else:
-            return leaf
-        if isinstance(source, Node):
-            self.trace.used(source)
-        return source
+        if isinstance(leaf, Traced):
+            source = source_of(leaf)
+            return as_node(source) if isinstance(source, Real) else source
+        return leaf.item() if isinstance(leaf, np.generic) else leaf
 
     def _key(self, key: Any) -> Any:
         def entry(item: Any) -> Any:
@@ -164,16 +113,22 @@ class Recorder(TorchFunctionMode):
         return tuple(map(entry, key)) if isinstance(key, tuple) else entry(key)
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        name, kwargs = name_of(function), kwargs or {}
+        self.trace.site = call_site() if self.trace.repeats else None
+        with torch._C._DisableTorchDispatch():
+            return self._call(function, *map_arguments((args, kwargs or {}), _unwrapped))
+
+    def _call(self, function: Any, args: Any, kwargs: Any) -> Any:
+        name = name_of(function)
         real_args, real_kwargs = map_arguments((args, kwargs), plain)
         run = functools.partial(function, *real_args, **real_kwargs)
         if name in host_reads.NAMES and args and isinstance(args[0], Tensor):
-            return host_reads.read(self.trace, name, self.node_of(args[0]), run(), real_args[1:], real_kwargs)
+            return host_reads.read(self.trace, name, self.node_of(args[0]), run(), real_args, real_kwargs)
         if name == "__set__":
             if function.__self__.__name__ == "data":
                 self.node_of(args[1])
                 run()
-                return self.aliases.bind(args[0], self.aliases.of(args[1])) and None
+                self.aliases.bind(args[0], self.aliases.of(args[1]))
+                return None
             return run()
         is_property = getattr(function, "__name__", "") == "__get__"
         if (is_property and name not in (*RULES, "imag", "mH", "H")) or (name in _ABOUT_NO_VALUE - {"type"}):
@@ -188,8 +143,7 @@ class Recorder(TorchFunctionMode):
         if name in ("__getitem__", "__setitem__"):
             operands = [self.node_of(first), self._key(args[1]), *map_arguments(args[2:], self._symbolic)]
         else:
-            is_data = name in ("tensor", "as_tensor")
-            operands = list(map_arguments(args, functools.partial(self._symbolic, is_data=is_data)))
+            operands = list(map_arguments(args, self._symbolic))
         options = {
             _RENAMED.get(k, k): map_arguments(v, self._symbolic)
             for k, v in kwargs.items()
@@ -208,8 +162,13 @@ class Recorder(TorchFunctionMode):
             base == "new" and not isinstance([*args, 0][1], (list, Tensor))
         ):
             result.zero_()  # what the plan gives
-        call.set(Call(map_arguments(args or (first,), plain), kwargs, result if target is None else target))
+        call.set(
+            Call(
+                map_arguments(args or (first,), plain), kwargs, result if target is None else target, function
+            )
+        )
         try:
+            exactness.require_exact_scalars([args, kwargs], outputs)
             module = getattr(function, "__module__", None) or "torch"
             if not module.startswith("torch") or module.startswith("torch._ops"):
                 raise Unsupported("not one of PyTorch's own functions")
@@ -227,30 +186,51 @@ class Recorder(TorchFunctionMode):
             lens, value = assigned(aliases.of(first).lens, *operands)
             if aliases.shows(call.get().args[2], aliases.of(first).cell, lens):
                 return None  # the second half of `x[key] += y`
-            if not first.is_floating_point():
-                value = (
-                    build.apply("ne", value, 0) if first.dtype == torch.bool else build.apply("trunc", value)
-                )
-            return aliases.write(first, value, lens)
+            given = call.get().args[2]
+            source = given.dtype if isinstance(given, Tensor) else torch.tensor(given).dtype
+            return aliases.write(first, converted(value, source, first.dtype), lens)
         rule, outputs = RULES[name], tensors_in(result)
         if not outputs:
-            return host_reads.outcome(self.trace, rule(*operands, **options), result, name)
+            return host_reads.outcome(self.trace, rule(*operands, **options), result)
         is_view = isinstance(first, Tensor) and first.numel() and storage_of(outputs[0]) == storage_of(first)
         if is_view and (target is None or name in _RELABELS):
             alias = aliases.of(first)
             lenses = self._checked(rule(alias.lens, *operands[1:], **options), outputs)
-            if all(map(_is_lens, lenses)):
+            if all(map(is_lens, lenses)):
                 for tensor, lens in zip(outputs, lenses):
                     if tensor is not first or lens is not alias.lens:
                         aliases.bind(tensor, Alias(alias.cell, lens))
                 return result
         nodes = self._checked(rule(*operands, **options), outputs)
+        known: list[Any] = []
+        map_arguments((operands, options), lambda x: known.append(getattr(x, "node", x)))
+        known = [x for x in known if isinstance(x, Node)]
+        nodes = [self._in_dtype(node, tensor.dtype, known) for tensor, node in zip(outputs, nodes)]
+        self._note_turn(nodes, known)
         for tensor, node in zip(outputs, nodes):
             if target is None:
                 aliases.define(tensor, node)
             else:
                 aliases.write(tensor, node)
         return result
+
+    def _in_dtype(self, node: Node, dtype: torch.dtype, operands: list[Node]) -> Node:
+        """A result as its dtype holds it."""
+        if dtype.is_floating_point:
+            return exactness.rounded(node, dtype) if dtype.itemsize < 4 and not self._is_half else node
+        if dtype == torch.bool or dtype.is_complex:
+            return node
+        given = tensors_in([call.get().args, call.get().options])
+        of_integers = not any(x.is_floating_point() for x in given)
+        may_grow = exactness.require_integers(self.trace, node, operands, of_integers)
+        return exactness.wrapped(node, dtype) if may_grow and dtype.itemsize < 4 else node
+
+    def _note_turn(self, results: list[Node], operands: list[Node]) -> None:
+        if self.trace.site is not None and not self.trace.phase:
+            known = exactness.sources_of(self.trace, operands)
+            made = (x for x in ordered(results, known) if x.inputs and x.op not in ("view", "reshape"))
+            for index, node in enumerate(made):
+                self.trace.loops.note((self.trace.site, index), node)
 
     def _checked(self, lowered: Any, outputs: list[Tensor]) -> list[Node]:
         nodes = _nodes_in(lowered)
@@ -307,20 +287,11 @@ class Recorder(TorchFunctionMode):
         except (Unsupported, ops.PlanError) as error:
             nodes = [unsupported(f"{label}: {error}", to_array(tensor).shape) for tensor in outputs]
         if target is None and not tensors_in(result):
-            return host_reads.outcome(self.trace, nodes[0], result, label)
+            return host_reads.outcome(self.trace, nodes[0], result)
         for tensor, node in zip(outputs, nodes):
             if target is None or self.aliases.of(tensor).lens.rank != node.rank:
                 self.aliases.define(tensor, node)
             else:
                 self.aliases.write(tensor, node)
+        self._note_turn(nodes, operands)
         return result
-
-
-def _is_lens(node: Node) -> bool:
-    return node.op == "hole" or (node.op in ("view", "reshape") and _is_lens(node.inputs[0]))
-
-
-def _traced_len(value: Any) -> int:
-    if isinstance(value, Tensor) and active.get(None) is not None and value.dim():
-        return value.size(0)
-    return len(value)

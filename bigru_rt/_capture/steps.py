@@ -3,17 +3,18 @@
 from __future__ import annotations
 
 import functools
+from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import replace
 
 from .._plan import build, ops
-from .._plan.graph import Node, Plan, Step
+from .._plan.graph import Node, Plan, Step, ordered
 from .._plan.interning import signature
-from .._plan.rewriting import fold_up, scalar_of
-from .aliases import FLOAT32_EXACT
+from .._plan.rewriting import fold_up
+from . import exactness
+from .time_loops import FEWEST_TURNS
 from .trace import Trace, Unsupported
 
-_COMPARISONS = ("eq", "ne", "lt", "le")
 Run = tuple[Node, ...]  # the same value in consecutive steps
 
 
@@ -25,7 +26,6 @@ class _Template:
         self.token = ops.token()
         self.slots: list[Node] = []
         self.entering: list[Run] = []  # each slot's value at the start of each step
-        self.origins: dict[Node, Node] = {}
         self._known: dict[Run, Node] = {}
         guards = [trace.guards[k] for k in range(first, len(scores) + 1)]
         if len(set(map(len, guards))) > 1:
@@ -40,7 +40,6 @@ class _Template:
     def _unify(self, run: Run) -> Node:
         if run not in self._known:
             self._known[run] = self._common(run)
-            self.origins[self._known[run]] = run[-1]
         return self._known[run]
 
     def _common(self, run: Run) -> Node:
@@ -103,66 +102,83 @@ def _with_attention(plan: Plan) -> Plan:
     return replace(plan, step=step, first=first) if len(shapes) == 1 else plan
 
 
-def _fits_float32(x: Node) -> Node:
-    # The margin leaves room for the additions that are not checked.
-    largest = build.reduce(build.flatten(build.apply("abs", x)), 0, "max")
-    return ops.guard(
-        build.squeeze(build.apply("lt", largest, FLOAT32_EXACT / 4)), "integers too large for float32"
-    )
+def _settle_guards(trace: Trace, results: Sequence[Node]) -> None:
+    """Drops the guards on integers that nothing computes with, and rolls up those of loops."""
+    others = [g for guards in trace.guards.values() for g in guards if g not in trace.integers]
+    roots = [*map(trace.resolved, (*results, *trace.loops.rolled))]
+    used = exactness.computed_with(roots, [*map(trace.resolved, others)])
+    # By the place in the code, as the last step's integers are read only by the next.
+    needed = {
+        (guard["reason"], x.op)
+        for guard, x in trace.integers.items()
+        if trace.resolved(build.squeeze(x)) in used or trace.resolved(x) in used
+    }
+    for guards in trace.guards.values():
+        kept = (g for g in guards if g not in trace.integers or (g["reason"], trace.integers[g].op) in needed)
+        guards[:] = _rolled_guards(trace, list(kept))
 
 
-def _computed_with(plan: Plan) -> set[Node]:
-    """The nodes whose exact values matter. An index that is too large for float32 faults by itself."""
-    found = {*plan.outputs, *(x for step in plan.steps for x in step.updates)}
-    for node in reversed(plan.nodes):
-        if node.op == "gather":
-            found.add(node.inputs[0])
-        elif node.op in ("view", "reshape", "concat"):
-            found.update(node.inputs if node in found else ())
-        elif node.op != "bind" and not (
-            node.attrs.get("fn") in _COMPARISONS and any(map(_is_small, node.inputs))
-        ):
-            found.update(node.inputs)
-    return found
-
-
-def _is_small(node: Node) -> bool:
-    value = scalar_of(node)
-    return (
-        abs(value) < FLOAT32_EXACT
-        if value is not None
-        else (node.inputs[0] if node.op == "view" else node).op in ("iota", "size")
-    )
+def _rolled_guards(trace: Trace, guards: list[Node]) -> list[Node]:
+    """One guard for all the turns of a loop. Those on sizes stay, as the recording has relied on them."""
+    by_reason: dict[str, list[Node]] = defaultdict(list)
+    for guard in guards if trace.loops.lengths else ():
+        if guard.op == "guard" and not all(x.op in ("size", "const") for x in guard.inputs[0].inputs):
+            by_reason[guard["reason"]].append(guard)
+    replaced: dict[Node, list[Node]] = {}
+    for reason, group in by_reason.items():
+        tests = [trace.interned(guard.inputs[0]) for guard in group]
+        for each_turn in (n for n in range(1, len(group) // FEWEST_TURNS + 1) if len(group) % n == 0):
+            stacked = [trace.loops.stacked(tests[k::each_turn]) for k in range(each_turn)]
+            if all(stacked):
+                rolled = [
+                    ops.guard(build.squeeze(exactness.everywhere(x)), reason) for x in filter(None, stacked)
+                ]
+                replaced |= {guard: [] for guard in group} | {group[-1]: rolled}
+                break
+    return [new for guard in guards for new in replaced.get(guard, [guard])]
 
 
 def _with_loops_rolled(trace: Trace, plan: Plan) -> Plan:
-    ends = {node: trace.loops.final_state(node) for node in plan.start_nodes}
+    """Replaces the last value of each recurrence that nothing has stacked."""
+    if not trace.loops.lengths:
+        return plan
+    final_state = trace.loops.final_states(trace.resolved)
+    ends: dict[Node, Node] = {}
+    waiting = [*plan.effects, *plan.outputs, *(root for step in plan.steps for root in step.roots)]
+    seen: set[Node] = set()
+    while waiting:
+        node = waiting.pop()
+        if node not in seen:
+            seen.add(node)
+            if (end := final_state(node)) is not None:
+                ends[node] = end = trace.resolved(end)
+            waiting += [end] if end is not None else node.inputs
     memo: dict[Node, Node] = {}
 
-    def rolled(node: Node, inputs: list[Node]) -> Node:
-        end = ends.get(node)
-        return ops.rebuild(node, inputs) if end is None else fold_up(end, memo, rolled)
+    def rolled(root: Node) -> Node:
+        for node in ordered([root], memo, through=lambda x: (ends[x],) if x in ends else x.inputs):
+            memo[node] = (
+                memo[ends[node]] if node in ends else ops.rebuild(node, [memo[x] for x in node.inputs])
+            )
+        return memo[root]
 
-    return plan.mapped(lambda node: fold_up(node, memo, rolled)) if any(ends.values()) else plan
+    return plan.mapped(rolled)
 
 
-def _finished(plan: Plan, exact: set[Node]) -> Plan:
+def _finished(trace: Trace, plan: Plan) -> Plan:
     for node in plan.nodes:
         if node.op == "unsupported":
             raise Unsupported(node["reason"])
-    exact &= _computed_with(plan)
-    checked = [node for node in plan.nodes if node in exact]
-    effects = [*plan.effects, *(_fits_float32(node) for node in checked if node not in plan.varying)]
+    effects = list(plan.effects)
 
     def guarded(step: Step | None) -> Step | None:
         if step is None:
             return None
         effects.extend(guard for guard in step.guards if guard not in plan.varying)
-        own = [_fits_float32(node) for node in plan.step_nodes(step.roots) if node in exact]
-        return replace(step, guards=(*(guard for guard in step.guards if guard in plan.varying), *own))
+        return replace(step, guards=tuple(guard for guard in step.guards if guard in plan.varying))
 
     step, first = guarded(plan.step), guarded(plan.first)
-    return replace(plan, effects=tuple(effects), step=step, first=first)
+    return _with_loops_rolled(trace, replace(plan, effects=tuple(effects), step=step, first=first))
 
 
 def _start(trace: Trace, inputs: Sequence[Node]) -> Plan:
@@ -171,8 +187,8 @@ def _start(trace: Trace, inputs: Sequence[Node]) -> Plan:
 
 
 def forward_plan(trace: Trace, inputs: Sequence[Node], outputs: Sequence[Node]) -> Plan:
-    plan = replace(_start(trace, inputs), outputs=tuple(map(trace.resolved, outputs)))
-    return _with_loops_rolled(trace, _finished(plan, {*map(trace.resolved, trace.exact)}))
+    _settle_guards(trace, outputs)
+    return _finished(trace, replace(_start(trace, inputs), outputs=tuple(map(trace.resolved, outputs))))
 
 
 def decoder_plan(
@@ -181,7 +197,7 @@ def decoder_plan(
     scores = [build.flatten(node) for node in scores]
     if not scores[0].is_static:
         raise Unsupported("the number of scores depends on the input")
-    exact = {*map(trace.resolved, trace.exact)}
+    _settle_guards(trace, scores)
     try:
         template, first = _Template(trace, scores, 1), None
         initial = tuple(trace.resolved(run[0]) for run in template.entering)
@@ -189,10 +205,7 @@ def decoder_plan(
         template, initial = _Template(trace, scores, 2), ()
 
         def with_token(node: Node, inputs: list[Node]) -> Node:
-            new = template.token if node.op == "fed" else ops.rebuild(node, inputs)
-            if node in exact:
-                exact.add(new)
-            return new
+            return template.token if node.op == "fed" else ops.rebuild(node, inputs)
 
         lift = functools.partial(fold_up, memo={}, combine=with_token)
         recorded = Step(
@@ -200,10 +213,9 @@ def decoder_plan(
         )
         first = recorded.mapped(lambda node: lift(trace.resolved(node)))
         first = replace(first, logits=_logits(first.scores, are_probabilities))
-    exact |= {node for node, origin in template.origins.items() if origin in trace.exact}
     logits = _logits(template.scores, are_probabilities)
     step = Step(tuple(template.guards), tuple(template.updates), template.scores, logits)
     plan = replace(
         _start(trace, inputs), outputs=initial, slots=tuple(template.slots), step=step, first=first
     )
-    return _with_attention(_with_loops_rolled(trace, _finished(plan, exact)))
+    return _with_attention(_finished(trace, plan))

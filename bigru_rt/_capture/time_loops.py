@@ -1,107 +1,284 @@
 """Python loops over the positions of a sequence, rolled back into operations on the whole of it.
 
-A recording holds one copy of the loop's body for each position. Its length is unlike any other number in the
-model, so that many copies of one computation are taken for a loop over that length. Verification judges.
+A recording holds one copy of a loop's body for each turn. So many copies of one computation are taken for the
+loop. That is a guess, which stands only if a recording with other numbers of turns gives the same plan.
+Everything here takes nodes that are interned, so that equal ones are identical.
 """
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import contextlib
+import functools
+import operator
+from collections import defaultdict
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import replace
 from itertools import pairwise
 
 from .._plan import build, ops
+from .._plan.definitions import Kind
 from .._plan.graph import Node
 from .._plan.interning import signature
-from .._plan.sizes import Size
+from .._plan.rewriting import fold_up
+from .._plan.sizes import Dim, Number, Real, Size
 
-Run = tuple[Node, ...]  # the same value at each position
-_BY_LINE = ("elementwise", "reduce", "softmax", "layer_norm", "cumsum", "matmul", "concat", "reshape")
+Run = tuple[Node, ...]  # the same value in consecutive turns, from the first; the last few may be missing
+FEWEST_TURNS = 5
+_FEWEST_SAMPLES = 3
+_MOST_CALLS_A_TURN = 8  # from one place in the code, as in an inner loop over layers
+_SMOOTH = ("add", "sub", "mul", "div", "pow", "exp", "sqrt", "log")  # so float32 will do for them
 
 
 class _Uneven(Exception):
-    """The positions do not all compute the same thing."""
+    """The turns do not all compute the same thing."""
 
 
-def _chain(last: Node) -> Run:
-    """The GRU steps with the same weights that lead up to this one, earliest first."""
-    chain = [last]
-    while (before := chain[-1].inputs[1]).op == last.op and before.inputs[2:] == last.inputs[2:]:
-        chain.append(before)
-    return tuple(reversed(chain))
+def _flipped(x: Node) -> Node:
+    return build.narrow(x, 0, x.shape[0] - 1, x.shape[0], -1)
+
+
+def _is_whole(number: Number) -> bool:
+    return isinstance(number, (int, Size)) or (isinstance(number, float) and number.is_integer())
+
+
+def _require_alike(run: Run) -> None:
+    if len({(signature(node), len(node.inputs)) for node in run}) > 1 or not run[0].inputs or run[0].loops:
+        raise _Uneven
+
+
+def _viewed(node: Node, like: Node) -> Node | None:
+    """What the node is a view of, in the way that `like` is: views of views have been merged."""
+    if like.op != "view" or any(start != 0 for start in like["start"]):
+        return None
+    places = {axis: k for k, (axis, step) in enumerate(like["axes"]) if step == 1}
+    source = build.arrange(node, [places.get(axis) for axis in range(like.inputs[0].rank)])
+    if source.shape != like.inputs[0].shape or source is node:
+        return None
+    again = ops.rebuild(like, [source])
+    return source if (signature(again), again.inputs) == (signature(node), node.inputs) else None
 
 
 class TimeLoops:
-    """Takes nodes that are interned, so that equal ones are identical."""
+    def __init__(self, value: Callable[[Dim], int]) -> None:
+        self.lengths: dict[int, Size] = {}  # the sizes that Python has looped over, by value
+        self.rolled: list[Node] = []  # the turns' own nodes, which the plan no longer reads
+        self.sequences: set[Node] = set()  # what it reads in their place
+        self._value = value
+        self._stacked: dict[Run, tuple[Run, Node]] = {}  # by a run's first two nodes
+        self._finals: dict[tuple[Run, Dim], Node] = {}  # by the first two nodes, and the length
+        self._uneven: set[tuple[Run, Dim]] = set()
+        self._ancestors: dict[Node, int] = {}  # as a set of bits
+        self._made: dict[Hashable, list[Node]] = defaultdict(list)  # by the place in the code
 
-    def __init__(self) -> None:
-        self.lengths: dict[int, Size] = {}  # the sizes that Python has seen, by value
-        self._stacked: dict[Run, Node] = {}
+    def note(self, site: Hashable, node: Node) -> None:
+        self._made[site].append(node)
+
+    def length_of(self, count: int) -> Dim | None:
+        """The size that a list of this many turns has. It may hold a first or last item besides."""
+        extras = (extra for extra in (0, 1, -1, 2) if count - extra in self.lengths)
+        return next((self.lengths[count - extra] + extra for extra in extras), None)
 
     def stacked(self, run: Sequence[Node]) -> Node | None:
-        """[length, *shape], if there is one node for each position."""
-        try:
-            return self._stack(tuple(run)) if len(run) in self.lengths else None
-        except (_Uneven, ops.PlanError):
+        """[length, *shape], if there is one node for each turn of a loop."""
+        length = self.length_of(len(run))
+        with contextlib.suppress(_Uneven):
+            if length is not None:
+                result = self.stack(tuple(run), length)
+                self.rolled += run
+                self.sequences.add(result)
+                return result
+        return None
+
+    def final_states(self, interned: Callable[[Node], Node]) -> Callable[[Node], Node | None]:
+        """A function that gives the last value of a recurrence as the end of its loop."""
+        places = {}
+        for nodes in self._made.values():
+            made = [interned(node) for node in nodes] if len(nodes) >= FEWEST_TURNS - 1 else []
+            places.update({node: (made, index) for index, node in enumerate(made)})
+
+        def final_state(node: Node) -> Node | None:
+            made, index = places.get(node, ([], -1))
+            counts = sorted({n - less for n in self.lengths for less in (0, 1)}, reverse=True)
+            for count in counts:
+                for stride in range(1, min(index // (count - 1), _MOST_CALLS_A_TURN) + 1):
+                    run = tuple(made[index - stride * (count - 1) : index + 1 : stride])
+                    is_recurrent = len(set(run)) == count and self.needs(run[-1], run[-2])
+                    sequence = self.stacked(run) if is_recurrent else None
+                    if sequence is not None and not self.needs(sequence, node):
+                        length = sequence.shape[0]
+                        return self._finals.get((run[:2], length)) or build.select(sequence, 0, length - 1)
             return None
 
-    def final_state(self, node: Node) -> Node | None:
-        """The last of a GRU's steps over all positions, as the end of one sequence."""
-        sequence = self.stacked(_chain(node)) if node.op == "recurrent_step" else None
-        return sequence and build.select(sequence, 0, sequence.shape[0] - 1)
+        return final_state
 
-    def _stack(self, run: Run) -> Node:
-        if run not in self._stacked:
-            self._stacked[run] = self._lifted(run, self.lengths[len(run)])
-        return self._stacked[run]
+    def _ancestry(self, node: Node) -> int:
+        def combine(_: Node, below: list[int]) -> int:
+            return functools.reduce(operator.or_, below, 1 << len(self._ancestors))
 
-    def _lifted(self, run: Run, length: Size) -> Node:
-        first = run[0]
-        shape = (length, *first.shape)
+        return fold_up(node, self._ancestors, combine)
+
+    def needs(self, node: Node, other: Node) -> bool:
+        """Whether the node is computed from the other, or is it."""
+        return self._ancestry(node) & self._ancestry(other) == self._ancestry(other)
+
+    def stack(self, run: Run, length: Dim) -> Node:
         if len(set(run)) == 1:
-            return build.expand(first, shape)
-        if len({(node.op, node.shape, len(node.inputs)) for node in run}) > 1:
+            return build.expand(run[0], (length, *run[0].shape))
+        known, sequence = self._stacked.get(run[:2], ((), None))
+        is_known = sequence is not None and known[: len(run)] == run[: len(known)]
+        if sequence is not None and is_known and self._value(sequence.shape[0]) >= self._value(length):
+            return build.narrow(sequence, 0, 0, length)
+        if (run, length) in self._uneven or len(run) < _FEWEST_SAMPLES or len({x.shape for x in run}) > 1:
             raise _Uneven
+        # The earliest turn is the likeliest to be the odd one.
+        is_backwards = self._ancestry(run[0]).bit_count() > self._ancestry(run[-1]).bit_count()
+        peeled = (self._without_first, self._without_last)
+        for attempt in (self._lifted, *(reversed(peeled) if is_backwards else peeled)):
+            with contextlib.suppress(_Uneven, ops.PlanError):
+                self._stacked[run[:2]] = run, attempt(run, length)
+                return self._stacked[run[:2]][1]
+        self._uneven.add((run, length))
+        raise _Uneven
+
+    def _shorter(self, length: Dim) -> Dim:
+        if self._value(length) < min(self.lengths) - 1:
+            raise _Uneven
+        return length - 1
+
+    def _without_first(self, run: Run, length: Dim) -> Node:
+        return build.concat([build.unsqueeze(run[0], 0), self.stack(run[1:], self._shorter(length))], 0)
+
+    def _without_last(self, run: Run, length: Dim) -> Node:
+        if len(run) != self._value(length):
+            raise _Uneven
+        return build.concat([self.stack(run[:-1], self._shorter(length)), build.unsqueeze(run[-1], 0)], 0)
+
+    def _lifted(self, run: Run, length: Dim) -> Node:
+        first, middle = run[0], len(run) // 2
+        if len({node.op for node in run}) > 1 or run[middle - 1] is run[middle]:
+            raise _Uneven
+        if first.op == "size" or (first.op == "const" and first["value"].size == 1):
+            numbers = [node["dim"] if first.op == "size" else node["value"].item() for node in run]
+            return build.reshape(self._counted(numbers, length), (length, *first.shape))
         if first.op == "view":
             return self._view(run, length)
-        if len(set(map(signature, run))) > 1:
-            raise _Uneven
-        if first.op == "recurrent_step":
-            return self._recurrence(run, length)
-        columns = list(zip(*(node.inputs for node in run)))
+        _require_alike(run)
+        if self.needs(run[middle - 1], run[middle]):
+            if len(run) != self._value(length):
+                raise _Uneven
+            return _flipped(self.stack(run[::-1], length))
+        columns, shape = list(zip(*(node.inputs for node in run))), (length, *first.shape)
         if first.op == "carry":
-            return replace(first, inputs=(self._stack(columns[0]),), shape=shape)
-        shared = {"linear": 1, "gather": 0}.get(first.op)
-        if not (first.op in _BY_LINE if shared is None else len(set(columns[shared])) == 1):
-            raise _Uneven
-        inputs = [column[0] if k == shared else self._stack(column) for k, column in enumerate(columns)]
+            return replace(first, inputs=(self.stack(columns[0], length),), shape=shape)
+        definition = first.definition
+        shared = [k for k in (*definition.weights, definition.table) if k is not None and k < len(columns)]
+        is_by_vector = first.kind is Kind.COMPUTE and definition.core_axes is not None
+        takes_an_axis = is_by_vector or first.op == "reshape"
+        is_recurrent = self.needs(run[middle], run[middle - 1])
+        if is_recurrent or not takes_an_axis or any(len(set(columns[k])) > 1 for k in shared):
+            return self._scanned(run, length)
+        inputs = [x[0] if k in shared else self.stack(x, length) for k, x in enumerate(columns)]
         attrs = {"axis": first["axis"] + 1} if first.op == "concat" else first.attrs
         return ops.construct(first.op, inputs, shape, attrs)
 
-    def _view(self, run: Run, length: Size) -> Node:
+    def _start(self, first: Dim, step: int, length: Dim) -> Dim:
+        """A loop that counts down ends at a fixed place, unless it is counted from a size."""
+        return first - step * (length - self._value(length)) if step < 0 and isinstance(first, int) else first
+
+    def _counted(self, numbers: Sequence[Number], length: Dim) -> Node:
+        """The loop's counter, or Python's arithmetic on it."""
+        if len(set(numbers)) == 1:
+            return build.expand(ops.size(numbers[0]), (length,))
+        reals = [x for x in numbers if isinstance(x, Real)]
+        if len(reals) == len(numbers) and len({x.fn for x in reals}) == 1 and reals[0].fn in _SMOOTH:
+            operands = (self._counted(column, length) for column in zip(*(x.operands for x in reals)))
+            return build.apply(reals[0].fn, *operands)
+        sizes = [x if isinstance(x, Size) else int(x) for x in numbers if _is_whole(x)]  # type: ignore[arg-type]
+        steps = {b - a for a, b in pairwise(sizes)}
+        if len(sizes) < len(numbers) or len(steps) > 1 or not isinstance(step := steps.pop(), int):
+            raise _Uneven
+        offsets = build.apply("mul", ops.iota(length), step)
+        return build.apply("add", offsets, ops.size(self._start(sizes[0], step, length)))
+
+    def _view(self, run: Run, length: Dim) -> Node:
         first, sources = run[0], tuple(node.inputs[0] for node in run)
         shape = (length, *first.shape)
+        if len({(node["axes"], node.inputs[0].rank) for node in run}) > 1:
+            raise _Uneven
         strides = {tuple(b - a for a, b in zip(x["start"], y["start"])) for x, y in pairwise(run)}
-        if len(strides) > 1 or len({node["axes"] for node in run}) > 1:
+        if len(strides) > 1:
             raise _Uneven
         moving = [(axis, step) for axis, step in enumerate(strides.pop()) if step != 0]
         if not moving:
             axes = [(axis + 1, step) if axis >= 0 else ops.BROADCAST for axis, step in first["axes"]]
-            return ops.view(self._stack(sources), shape, (0, *first["start"]), [(0, 1), *axes])
+            return ops.view(self.stack(sources, length), shape, (0, *first["start"]), [(0, 1), *axes])
         (axis, step), start = moving[0], list(first["start"])
         if len(moving) > 1 or len(set(sources)) > 1 or not isinstance(step, int):
             raise _Uneven
-        if step < 0 and isinstance(start[axis], int):  # a loop that counts down ends at a fixed place
-            start[axis] -= step * (length - len(run))
+        start[axis] = self._start(start[axis], step, length)
         return ops.view(sources[0], shape, tuple(start), [(axis, step), *first["axes"]])
 
-    def _recurrence(self, run: Run, length: Size) -> Node:
-        if _chain(run[0])[-len(run) :] == run[::-1]:
-            return build.narrow(self._stack(run[::-1]), 0, length - 1, length, -1)
-        if _chain(run[-1])[-len(run) :] != run:
+    def _scanned(self, run: Run, length: Dim) -> Node:
+        body = Body(self, run, length)
+        values = [(column, node) for column, node in body.values.values() if node.op != "element"]
+        results = ops.loop(body.position, body.updates, [node for _, node in values])
+        for (column, _), sequence in zip(values, results.stacked):
+            self._stacked[column[:2]] = column, sequence
+        finals = dict(zip(body.updates.values(), results.finals))
+        self._finals.update({(x[:2], length): finals[node] for x, node in values if node in finals})
+        return self._stacked[run[:2]][1]
+
+
+class Body:
+    """One turn of the loop that computes a run. What does not need that run is stacked before the loop."""
+
+    def __init__(self, loops: TimeLoops, run: Run, length: Dim, whole: bool = False) -> None:
+        """With `whole`, all that changes from turn to turn is in the body."""
+        self.position = ops.position(length)
+        self.values: dict[Run, tuple[Run, Node]] = {}  # by a run's first two nodes
+        self.updates: dict[Node, Node] = {}
+        self._loops, self._first, self._length, self._whole = loops, run[0], length, whole
+        self._open: set[Run] = set()
+        self._states: list[tuple[Node, Run]] = []
+        self.include(run)
+
+    def include(self, run: Run) -> Node:
+        result = self.value(run)
+        while len(self.updates) < len(self._states):
+            state, column = self._states[len(self.updates)]
+            self.updates[state] = self.value(column[1:])
+        return result
+
+    def value(self, run: Run) -> Node:
+        if len(set(run)) == 1 and len(run) > 1:
+            return run[0]
+        if len(run) < _FEWEST_SAMPLES - 1 or len({node.shape for node in run}) > 1:
             raise _Uneven
-        _, hidden, weight, bias = run[0].inputs
-        gates = build.move(self._stack(tuple(node.inputs[0] for node in run)), 0, -2)
-        weights = build.unsqueeze(weight, 0), build.unsqueeze(bias, 0)
-        sequence = ops.recurrent_sequence(gates, hidden, *weights, **run[0].attrs)
-        return build.move(sequence, -2, 0)
+        if run[:2] not in self.values:
+            self._open.add(run[:2])
+            self.values[run[:2]] = run, self._computed(run)
+        known, node = self.values[run[:2]]
+        if known[: len(run)] != run[: len(known)]:
+            raise _Uneven
+        return node
+
+    def _computed(self, run: Run) -> Node:
+        is_source = not run[-1].inputs or (run[-1].op == "view" and run[-1].inputs == run[-2].inputs)
+        if is_source or not (self._whole or self._loops.needs(run[-1], self._first)):
+            with contextlib.suppress(_Uneven):
+                return ops.element(self._loops.stack(run, self._length), self.position)
+        if run[1:3] not in self._open:
+            values, states, opened = dict(self.values), list(self._states), set(self._open)
+            try:
+                _require_alike(run)
+                return ops.rebuild(run[-1], [self.value(x) for x in zip(*(node.inputs for node in run))])
+            except _Uneven:  # the first is from before the loop
+                self.values, self._states, self._open = values, states, opened
+        _require_alike(run[1:])
+        if run[0] is self._first:
+            raise _Uneven
+        if (initial := _viewed(run[0], like=run[1])) is not None and run[1].inputs != run[2].inputs:
+            state = self.value((initial, *(node.inputs[0] for node in run[1:])))
+            return ops.rebuild(run[1], [state])
+        self._states.append((ops.carried(self.position, run[0], len(self._states)), run))
+        return self._states[-1][0]

@@ -8,25 +8,30 @@ a result that has no plan, which matters only if something needs it.
 from __future__ import annotations
 
 import contextvars
-import math
 import os
 import sys
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from dataclasses import replace
-from typing import Any, NamedTuple
+from types import FrameType
+from typing import NamedTuple
 
+import numpy as np
 import torch
 
 from .._plan import build, ops
-from .._plan.graph import Node, ordered
+from .._plan.definitions import Kind
+from .._plan.graph import Node
 from .._plan.interning import Interner
 from .._plan.rewriting import fold_up, is_fixed, value_of
 from .._plan.simplify import without_concats
 from .._plan.sizes import Dim, Shape, Size, at_least, evaluate, maximum, minimum, product, symbol
-from .time_loops import TimeLoops
+from .arguments import to_array
+from .time_loops import FEWEST_TURNS, TimeLoops
 
-_OURS = tuple(os.path.join(folder, "") for folder in (*torch.__path__, os.path.dirname(__file__)))
+_OURS = tuple(
+    os.path.join(folder, "") for folder in (*torch.__path__, *np.__path__, os.path.dirname(__file__))
+)
 active: contextvars.ContextVar[Trace] = contextvars.ContextVar("trace")
 # While a TorchScript graph runs, what gives the source line of its present node.
 interpreted_line = contextvars.ContextVar[Callable[[], str] | None]("interpreted_line", default=None)
@@ -36,38 +41,51 @@ class Unsupported(Exception):
     """The model does something that a plan cannot express."""
 
 
-def user_line() -> str:
-    if source_line := interpreted_line.get():
-        return source_line()
+def user_frame() -> FrameType:
     frame = sys._getframe(1)
     while frame.f_back and frame.f_code.co_filename.startswith(_OURS):
         frame = frame.f_back
+    return frame
+
+
+def user_line() -> str:
+    if source_line := interpreted_line.get():
+        return source_line()
+    frame = user_frame()
     return f"{os.path.basename(frame.f_code.co_filename)}:{frame.f_lineno}"
 
 
-class Pin(NamedTuple):
-    """A guard that a tensor which Python has read still holds the same values."""
+def call_site() -> Hashable:
+    """The whole way to the running instruction, which is the same in each turn of a loop."""
+    frame, places = sys._getframe(1).f_back, []
+    while frame is not None:
+        places.append((id(frame.f_code), frame.f_lasti))
+        frame = frame.f_back
+    return *places, interpreted_line.get() and user_line()
 
-    phase: int
-    guard: Node
-    line: str
+
+class Repeat(NamedTuple):
+    """Python has made one thing for each of a run-time number of positions."""
+
+    turns: Size
+    value: int
+    guard: Node  # that the count keeps its value; it goes if the loop is rolled
 
 
 class Trace:
-    def __init__(self, symbols: list[int]) -> None:
+    def __init__(self, symbols: list[int], vocabulary: int = 0) -> None:
         self.symbols = list(symbols)  # their values in this recording
-        self.input_symbols = len(symbols)
+        self.input_symbols, self.vocabulary = len(symbols), vocabulary
         self.phase = 0  # 0 is the start, and k the k-th step
+        self.site: Hashable = None  # of the call that is being recorded, once there is a loop
         self.guards: dict[int, list[Node]] = defaultdict(list)  # phase 0 holds the binds too
         self.scalars: dict[Node, float] = {}  # what single-element tensors held
-        self.exact: set[Node] = set()  # integers that could outgrow float32
-        self.pins: dict[Node, Pin] = {}
-        self.escaped: dict[float, Size | Node] = {}  # plain numbers that Python may have derived from these
-        self.numbers: dict[float, Size | Node] = {}  # the traced numbers that Python holds, by value
-        self.size_escaped = False
-        self.is_own_loop = False
-        self.loops = TimeLoops()
+        self.integers: dict[Node, Node] = {}  # for each guard that integers are exact, those integers
+        self.magnitudes: dict[Node, float] = {}
+        self.repeats: dict[Size, Repeat] = {}
+        self.loops = TimeLoops(self.value)
         self._not_negative: list[Dim] = [0]  # what guards have made certain
+        self._not_zero: set[Dim] = set()
         self._bound: dict[Node, Size] = {}
         self._intern = Interner()
         self._resolved: dict[Node, Node] = {}
@@ -106,15 +124,33 @@ class Trace:
 
     def is_constant(self, node: Node) -> bool:
         def combine(each: Node, below: list[bool]) -> bool:
-            leaves = ("given", "size", "fed", "carry", "host", "unsupported")
-            return is_fixed(each) and each.op not in leaves and all(below)
+            return each.kind in (Kind.COMPUTE, Kind.VIEW, Kind.CONSTANT) and is_fixed(each) and all(below)
 
         return fold_up(node, self._constant, combine)
 
-    def guard(self, test: Node, what: str) -> None:
+    def guard(self, test: Node, what: str) -> Node | None:
+        if self.is_constant(test):
+            if not value_of(test).all():
+                raise Unsupported(f"{what} at {user_line()}")
+            return None
         node = ops.guard(build.squeeze(test), f"{what} at {user_line()}")
-        if not self.is_constant(test):
-            self.guards[self.phase if self.phase_of(test) else 0].append(node)
+        self.guards[self.phase if self.phase_of(test) else 0].append(node)
+        return node
+
+    def branch(self, test: Node, outcome: bool, what: str) -> bool:
+        """Python has asked whether the test holds."""
+        self.guard(test if outcome else build.apply("eq", test, 0), what)
+        return outcome
+
+    def repeat(self, count: Dim) -> None:
+        if isinstance(count, Size) and count not in self.repeats:
+            value = self.value(count)
+            same = build.apply("eq", ops.size(count), value)
+            guard = ops.guard(same, f"a Python loop over a length at {user_line()}")
+            self.guards[0].append(guard)
+            self.repeats[count] = Repeat(count, value, guard)
+            if value >= FEWEST_TURNS:
+                self.loops.lengths.setdefault(value, count)
 
     def at_least(self, a: Dim, b: Dim) -> bool:
         return any(at_least(a - b, known) for known in self._not_negative)
@@ -130,12 +166,17 @@ class Trace:
             self.guard(build.apply("le", ops.size(b), ops.size(a)), what)
             self._not_negative.append(a - b)
 
-    def assume_equal(self, a: Dim, b: Dim) -> None:
+    def assume_equal(self, a: Dim, b: Dim, what: str = "sizes that must agree") -> None:
         if self.value(a) != self.value(b):
             raise Unsupported(f"the sizes {a} and {b} differ")
         if not (self.at_least(a, b) and self.at_least(b, a)):
-            self.guard(build.apply("eq", ops.size(a), ops.size(b)), "sizes that must agree")
+            self.guard(build.apply("eq", ops.size(a), ops.size(b)), what)
             self._not_negative += [a - b, b - a]
+
+    def assume_different(self, a: Dim, b: Dim, what: str) -> None:
+        if not (self.at_least(a, b + 1) or self.at_least(b, a + 1) or a - b in self._not_zero):
+            self.guard(build.apply("ne", ops.size(a), ops.size(b)), what)
+            self._not_zero |= {a - b, b - a}
 
     def assume_broadcast(self, shapes: list[Shape], target: Shape | None = None) -> Shape:
         target = build.common_shape(shapes) if target is None else target
@@ -148,7 +189,7 @@ class Trace:
     def static(self, dim: Dim | Node) -> int:
         """A size that the plan needs fixed."""
         dim = self.dim(dim)
-        self.assume_equal(dim, self.value(dim))
+        self.assume_equal(dim, self.value(dim), "a size that the plan needs fixed")
         return self.value(dim)
 
     def dim(self, number: Dim | Node, least: int = 1) -> Dim:
@@ -157,11 +198,12 @@ class Trace:
             if not isinstance(number, (int, Size)):
                 raise Unsupported(f"{number!r} is used as a size")
             return number
-        self.used(number)
         scalar = build.squeeze(number)
         if self.is_constant(scalar):
             return int(value_of(scalar))
         key = self.resolved(scalar)
+        if key.op == "size" and isinstance(key["dim"], Size):
+            return key["dim"]
         if key not in self._bound:
             if self.needs_token(scalar) or number not in self.scalars:
                 raise Unsupported("a size depends on the decoded tokens")
@@ -177,48 +219,13 @@ class Trace:
             self.symbols.append(sign * value + shift)
         return self._bound[key]
 
-    def pin(self, node: Node, seen: Node, what: str) -> None:
-        """Python has read a tensor. Unless it uses the value in a way that we follow, it must not change."""
+    def pin(self, node: Node, tensor: torch.Tensor, what: str) -> None:
+        """Python has read all of a tensor, so it must not change."""
+        seen = ops.const(to_array(tensor).copy())
         # Padded, so that at another size it is this guard that fails.
         count = product(seen.shape)
         values = build.narrow(build.concat([build.flatten(node), build.flatten(seen)], 0), 0, 0, count)
-        same = build.reduce(build.apply("eq", values, build.flatten(seen)), 0, "min")
+        differing = build.reduce(build.apply("ne", values, build.flatten(seen)), 0, "sum")
         for dim, fixed in zip(node.shape, seen.shape):
-            same = build.apply("min", same, build.apply("eq", ops.size(dim), ops.size(fixed)))
-        self.pins[node] = Pin(
-            self.phase, ops.guard(build.squeeze(same), f"{what} at {user_line()}"), user_line()
-        )
-
-    def used(self, node: Node) -> None:
-        """Python's use of a number is in the trace, so the reads behind it need no pin."""
-        waiting = [node]
-        while waiting and self.pins:
-            each = waiting.pop()
-            if self.pins.pop(each, None) is None and each in self.scalars:
-                waiting.extend(each.inputs)
-
-    def handed_out(self, size: Size) -> None:
-        """`math` and NumPy give plain floats, but those of a size are easy to tell by their value."""
-        value, node = self.value(size), ops.size(size)
-        if value > 4:
-            self.loops.lengths.setdefault(value, size)
-        if value > 2 and math.log(value) not in self.escaped:
-            root = build.apply("sqrt", node)
-            self.escaped[math.log(value)] = build.apply("log", node)
-            if value & (value - 1) and 1000 % value and not math.sqrt(value).is_integer():
-                self.escaped[math.sqrt(value)] = root
-                self.escaped[1 / math.sqrt(value)] = self.escaped[value**-0.5] = build.apply("div", 1, root)
-                self.escaped[1 / value] = build.apply("div", 1, node)
-
-    def recognised(self, value: float, otherwise: Any) -> Any:
-        """The source of a number that comes back as a tensor's contents, through code we cannot see."""
-        source = self.escaped.get(value, self.numbers.get(value))
-        is_token = isinstance(source, Node) and source.op == "fed" and source["phase"] == self.phase
-        return source if source is not None and (abs(value) > 4 or is_token) else otherwise
-
-    def escape(self, value: float, source: Size | Node) -> None:
-        """Python has made a plain number. If the same value comes back, it is taken to be that one."""
-        is_size = isinstance(source, Size) or not any(n.op in ("given", "fed") for n in ordered([source]))
-        self.size_escaped |= is_size
-        if abs(value) > 4:  # smaller ones are as likely to be axes
-            self.escaped[value] = source
+            differing = build.apply("add", differing, build.apply("ne", ops.size(dim), ops.size(fixed)))
+        self.guard(build.apply("eq", differing, 0), what)

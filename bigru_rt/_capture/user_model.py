@@ -16,16 +16,17 @@ from torch import Tensor, nn
 from .._nests import leaves, map_nest
 from .._plan import build, ops
 from .._plan.graph import Node, Plan
-from .._signature import InputSpec, OutputSpec
-from . import steps
-from .aliases import to_array
+from .._signature import OutputSpec, Signature
+from . import exactness, steps
+from .arguments import to_array, unwatched
 from .host_calls import tensors_in
-from .numbers import TracedFloat, TracedInt, plain
+from .numbers import Traced, plain
 from .probes import Row
-from .recorder import Recorder, unwatched
+from .python.copier import FollowingCopier
+from .recorder import Recorder
 from .sandbox import ModelCopy, ModelSandbox, Survey, inference
-from .torchscript import InterpretingCopier, signature_of
-from .trace import Unsupported
+from .torchscript import signature_of
+from .trace import Repeat, Trace, Unsupported
 
 T = TypeVar("T")
 
@@ -81,31 +82,21 @@ class UserModel(abc.ABC):
         """Tokens on which Python may branch without the recorder's knowing."""
         return []
 
-    def _read_matters(self, line: str, row: Row, tokens: Sequence[int]) -> bool:
-        return True
-
     def record(
-        self, row: Row, specs: Sequence[InputSpec], sizes: Sequence[int], tokens: Sequence[int]
-    ) -> tuple[Plan, bool]:
-        """The plan, and whether a size went where the recorder could not follow."""
-        recorder = Recorder(self.sandbox.fresh(InterpretingCopier), list(sizes))
-        inputs = [ops.given(spec.shape, index) for index, spec in enumerate(specs)]
+        self, row: Row, signature: Signature, sizes: Sequence[int], tokens: Sequence[int]
+    ) -> tuple[Plan, list[Repeat]]:
+        """The plan, and the loops over a length that it has guards for."""
+        trace = Trace(list(sizes), signature.vocabulary)
+        recorder = Recorder(self.sandbox.fresh(FollowingCopier), trace)
+        inputs = [ops.given(spec.shape, index) for index, spec in enumerate(signature.inputs)]
         with inference():
             tensors = _cloned(row)
-            for tensor, node in zip(tensors, inputs):
+            for tensor, node, spec in zip(tensors, inputs, signature.inputs):
                 recorder.give(tensor, build.unsqueeze(node, 0))
+                if not spec.is_float and tensor.element_size() > 2:
+                    exactness.require_input(trace, node, spec.name)
             results = self._recorded(recorder, tensors, tokens)
-        trace = recorder.trace
-        matters = {
-            line: self._read_matters(line, row, tokens) for line in {p.line for p in trace.pins.values()}
-        }
-        for pin in trace.pins.values():
-            if matters[pin.line]:
-                trace.guards[pin.phase if trace.phase_of(pin.guard) else 0].append(pin.guard)
-        trace.exact.update(
-            node for node, spec in zip(inputs, specs) if not spec.is_float and spec.dtype != "bool"
-        )
-        return self._plan(recorder, inputs, results), trace.size_escaped
+        return self._plan(recorder, inputs, results), list(trace.repeats.values())
 
 
 class ForwardPass(UserModel):
@@ -139,7 +130,7 @@ class ForwardPass(UserModel):
         with recorder.recording():
             result = recorder.model.functions[0](*row)
             for path, leaf in leaves(result, "result", objects=True):
-                if isinstance(leaf, (TracedInt, TracedFloat, np.ndarray)):
+                if isinstance(leaf, (Traced, np.ndarray)):
                     raise Unsupported(f"{path} is not a tensor")
             return [recorder.node_of(tensor) for tensor in tensors_in(result)]
 

@@ -13,14 +13,15 @@ from .._backends.interface import Batch, Engine, Fault
 from .._plan import build, ops
 from .._plan.evaluate import GuardError, evaluate_nodes
 from .._plan.graph import Node, Plan, ordered
-from .._plan.sizes import symbol
-from .aliases import to_array
-from .probes import SHORT, Probe
+from .._plan.sizes import evaluate_real, symbol, symbols_in
+from .arguments import to_array
+from .probes import LONG, SHORT, Probe
 from .trace import Unsupported
 from .user_model import UserModel
 
 TOLERANCE = 1e-4
 _MASKED = 1e4  # values beyond this are masks, and do not set the scale
+_MOST_EDGES = 8
 _STEPS, LONG_DECODE = 5, 160
 
 
@@ -122,8 +123,8 @@ def verify(
     return findings
 
 
-def with_guards(plan: Plan, excluded: dict[tuple[int, ...], str], longest: int | None) -> Plan:
-    """Keeps the plan from the sizes at which it is wrong, and from any beyond `longest`."""
+def with_guards(plan: Plan, excluded: dict[tuple[int, ...], str]) -> Plan:
+    """Keeps the plan from the sizes at which it is wrong."""
     sizes = [ops.size(symbol(k)) for k in range(plan.input_symbols)]
     guards: list[Node] = []
     for values, reason in excluded.items():
@@ -131,10 +132,21 @@ def with_guards(plan: Plan, excluded: dict[tuple[int, ...], str], longest: int |
         blamed = [(size, n) for size, n in zip(sizes, values) if n <= max(SHORT) or min(values) > max(SHORT)]
         tests = (build.apply("ne", size, n) for size, n in blamed)
         guards.append(ops.guard(functools.reduce(functools.partial(build.apply, "max"), tests), reason))
-    if longest is not None:
-        reason = f"a length above {longest}, in code that turns lengths into plain numbers"
-        guards += [ops.guard(build.apply("le", size, longest), reason) for size in sizes]
     return replace(plan, effects=(*guards, *plan.effects))
+
+
+def edges(plan: Plan, usual: Sequence[int]) -> list[tuple[int, ...]]:
+    """The sizes at which a guard that two sizes differ fails, as where `squeeze()` meets a size of 1."""
+    found = []
+    for guard in plan.effects:
+        test = guard.inputs[0]
+        if test.attrs.get("fn") == "ne" and all(x.op in ("size", "const") for x in test.inputs):
+            a, b = (x["dim"] if x.op == "size" else float(x["value"]) for x in test.inputs)
+            if len(used := symbols_in(a) | symbols_in(b)) == 1 and (k := used.pop()) < len(usual):
+                trials = ((*usual[:k], n, *usual[k + 1 :]) for n in range(1, LONG))
+                with contextlib.suppress(ArithmeticError):
+                    found += [sizes for sizes in trials if evaluate_real(a, sizes) == evaluate_real(b, sizes)]
+    return list(dict.fromkeys(found))[:_MOST_EDGES]
 
 
 def _eased(guard: Node) -> Node | None:

@@ -48,7 +48,7 @@ def settle_weights(node: Node, facts: Facts) -> Node | None:
     return ops.rebuild(node, inputs)
 
 
-def _extent(view: Node, axis: int) -> tuple[Dim, Dim]:
+def extent(view: Node, axis: int) -> tuple[Dim, Dim]:
     spans = [step * (n - 1) for (a, step), n in zip(view["axes"], view.shape) if a == axis]
     start = view["start"][axis]
     return start + sum(minimum(s, 0) for s in spans), start + sum(maximum(s, 0) for s in spans)
@@ -58,7 +58,7 @@ def look_into_concat(node: Node, _: Facts | None) -> Node | None:
     if node.op != "view" or node.inputs[0].op != "concat":
         return None
     axis, start = node.inputs[0]["axis"], list(node["start"])
-    low, high = _extent(node, axis)
+    low, high = extent(node, axis)
     offset: Dim = 0
     for part in node.inputs[0].inputs:
         if at_least(low, offset) and at_least(offset + part.shape[axis], high + 1):

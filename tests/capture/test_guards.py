@@ -7,6 +7,7 @@ import operator
 import random
 import warnings
 
+import numpy as np
 import pytest
 import torch
 from capture.reference import assert_close, assert_same_decoder, compiled, lively, scores_alone
@@ -68,12 +69,12 @@ class TokenInAList(Plain):
 
 class ThroughNumpy(Plain):
     def start(self, source):
-        return super().start(torch.from_numpy(source.numpy()[:, ::-1].copy()))
+        return super().start(torch.from_numpy(np.roll(source.numpy(), 1, 1)))
 
 
 class ThroughMath(Plain):
     def step(self, token, hidden):
-        return super().step(token, hidden * math.cos(hidden.sum().item()))
+        return super().step(token, hidden * math.atan(hidden.sum().item()))
 
 
 class Counts(Plain):
@@ -103,8 +104,8 @@ class SqueezesEverything(Plain):
 class HandWrittenEncoder(Plain):
     def start(self, source):
         self.bias = hidden = torch.zeros(len(source), H)
-        for word in self.embed(source).transpose(0, 1):
-            hidden = self.cell(word, hidden).tanh()
+        for place, word in enumerate(self.embed(source).transpose(0, 1)):
+            hidden = self.cell(word, hidden) * (1 + place % 2)
             self.bias = self.bias + hidden / 9
         return hidden
 
@@ -117,13 +118,9 @@ class SelectsByMask(Plain):
         return super().start(source[:, source[0] >= source[0, 0]])
 
 
-class WithLstm(Plain):
-    def __init__(self):
-        super().__init__()
-        self.lstm = nn.LSTM(H, H, batch_first=True)
-
+class WithAForeignOperation(Plain):
     def start(self, source):
-        return self.encoder(self.lstm(self.embed(source))[0])[1][0]
+        return self.encoder(torch.special.i0e(self.embed(source)))[1][0]
 
 
 class StateInAGlobal(Plain):
@@ -148,7 +145,7 @@ TRICKY = [
     SqueezesEverything,
     HandWrittenEncoder,
     SelectsByMask,
-    WithLstm,
+    WithAForeignOperation,
     StateInAGlobal,
 ]
 
@@ -179,9 +176,9 @@ def test_a_branch_beyond_what_was_verified(kind, length, steps):
 @pytest.mark.parametrize(
     ("kind", "native", "cause"),
     [
-        (WithLstm, "fused GRU sequence", r"torch.lstm at test_guards.py:\d+"),
+        (WithAForeignOperation, "fused GRU sequence", r"i0e at test_guards.py:\d+"),
         (HandWrittenEncoder, "fused GRU step", "start runs in PyTorch"),
-        (ThroughNumpy, "fused GRU step", r"numpy at test_guards.py:\d+"),
+        (ThroughNumpy, "fused GRU step", r"plain array or list at test_guards.py:\d+"),
     ],
 )
 def test_the_rest_of_the_model_stays_native(kind, native, cause):

@@ -134,7 +134,7 @@ class Model(nn.Module):
             logits, hidden = self.decode(token, hidden, memory)
             token = logits.argmax(-1)
             tokens.append(token.item())
-            hidden = hidden * (tokens[-1] not in {0, 3})
+            hidden = hidden * (tokens[-1] not in set(range(0, V, 2)))
         return tokens
 
     def unsure_of_itself(self, source, max_len=12):

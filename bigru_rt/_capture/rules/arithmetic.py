@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import inspect
 import math
 from collections.abc import Callable
 from typing import Any
@@ -11,7 +12,7 @@ import torch
 
 from ..._plan import build, ops
 from ..._plan.graph import Node
-from .. import numbers
+from .. import exactness, numbers
 from ..trace import Unsupported
 from .registry import RULES, apply, call, expand, result_dtype, rule, trace
 
@@ -23,13 +24,6 @@ for _names, _fn in {
     "lt __lt__ less": "lt", "le __le__ less_equal": "le",
 }.items():  # fmt: skip
     rule(_names)(functools.partial(apply, _fn))
-
-
-def exact(x: Node) -> Node:
-    """Marks an integer result that must be checked to fit float32."""
-    if not result_dtype().is_floating_point:
-        trace().exact.add(x.inputs[0] if x.op == "view" else x)
-    return x
 
 
 def truth(x: Any) -> Node:
@@ -52,25 +46,55 @@ def subtract(x: Any, other: Any, alpha: Any = 1) -> Node:
 
 @rule("mul multiply __mul__ __rmul__")
 def multiply(x: Any, other: Any) -> Node:
-    return exact(apply("mul", x, other))
+    return apply("mul", x, other)
+
+
+def _division(x: Any, other: Any) -> tuple[Node, Node]:
+    a, b = numbers.as_node(x), numbers.as_node(other)
+    trace().assume_broadcast([a.shape, b.shape])
+    if not result_dtype().is_floating_point:
+        exactness.require_divisor(trace(), b)
+    return a, b
 
 
 @rule("div divide true_divide __truediv__ __div__")
 def divide(x: Any, other: Any, rounding_mode: str | None = None) -> Node:
-    quotient = apply("div", x, other)
-    return quotient if rounding_mode is None else apply(rounding_mode, quotient)
+    a, b = _division(x, other)
+    if rounding_mode is not None and result_dtype() == torch.float64:
+        exactness.require_off_boundary(trace(), apply("div", a, b))
+    if rounding_mode == "floor":
+        return exactness.floor_divide(a, b, of_integers=not result_dtype().is_floating_point)
+    return apply("div", a, b) if rounding_mode is None else apply("trunc", apply("div", a, b))
+
+
+def _rounding(fn: str, x: Node) -> Node:
+    if call.get().args[0].dtype == torch.float64:
+        exactness.require_off_boundary(trace(), x)
+    return exactness.ceil(x) if fn == "ceil" else apply(fn, x)
+
+
+for _fn in ("floor", "ceil", "trunc", "round"):
+    RULES[_fn] = functools.partial(_rounding, _fn)
 
 
 @rule("pow __pow__")
 def power(x: Any, exponent: Any) -> Node:
-    if isinstance(exponent, (int, float)) and exponent in (0.5, 2, 3):
+    if isinstance(exponent, (int, float)) and exponent == 0.5:
+        return apply("sqrt", x)
+    if isinstance(exponent, (int, float)) and exponent in (2, 3):
         square = apply("mul", x, x)
-        return (
-            apply("sqrt", x)
-            if exponent == 0.5
-            else exact(square if exponent == 2 else apply("mul", square, x))
-        )
-    return exact(apply("pow", x, exponent))
+        return square if exponent == 2 else apply("mul", square, x)
+    result = apply("pow", x, exponent)
+    return result if result_dtype().is_floating_point else apply("trunc", result)
+
+
+def in_result_dtype(value: Any) -> Any:
+    """A value to fill in, as PyTorch converts it."""
+    if isinstance(value, (int, float)):
+        exact = torch.tensor(value, dtype=torch.float64 if isinstance(value, float) else torch.int64)
+        return exact.to(result_dtype()).item()
+    node = numbers.as_node(value)
+    return node if result_dtype().is_floating_point else converted(node, torch.float32, result_dtype())
 
 
 @rule("clamp clip")
@@ -81,13 +105,13 @@ def clamp(x: Node, min: Any = None, max: Any = None) -> Node:
 
 @rule("where")
 def where(condition: Node, input: Any, other: Any) -> Node:
-    is_method = call.get().args[0].dtype not in (torch.bool, torch.uint8)  # x.where(condition, y)
+    is_method = not inspect.isbuiltin(call.get().function)  # x.where(condition, y)
     return apply("where", *((input, condition) if is_method else (condition, input)), other)
 
 
 @rule("masked_fill")
 def masked_fill(x: Node, mask: Node, value: Any) -> Node:
-    return apply("where", mask, value, x)
+    return apply("where", mask, in_result_dtype(value), x)
 
 
 def _bitwise(fn: str) -> Callable[..., Node]:
@@ -110,13 +134,17 @@ def converted(x: Node, source: torch.dtype, target: torch.dtype) -> Node:
         return x
     if target == torch.bool:
         return truth(x)
-    if source.is_floating_point:
-        x = exact(apply("trunc", x))
-    if target.itemsize < 4 and source != torch.bool:
+    if source == torch.float64:
+        exactness.require_off_boundary(trace(), x)
+    x = apply("trunc", x) if source.is_floating_point else x
+    if target.itemsize >= 4 or source == torch.bool:
+        return x
+    if source.is_floating_point:  # C++ leaves the others undefined
         limits = torch.iinfo(target)
         fits = apply("eq", clamp(x, limits.min, limits.max), x)
-        trace().guard(build.reduce(build.flatten(fits), 0, "min"), f"a conversion to {target}")
-    return x
+        trace().guard(exactness.everywhere(fits), f"a conversion to {target}")
+        return x
+    return exactness.wrapped(x, target)
 
 
 @rule("to type type_as float double half bfloat16 long int short byte char bool cpu cuda")
@@ -190,12 +218,12 @@ _FORMULAS: dict[str, Callable[..., Node]] = {
     "__rpow__": lambda x, other: power(other, x),
     "floor_divide __floordiv__": lambda x, other: divide(x, other, "floor"),
     "__rfloordiv__": lambda x, other: divide(other, x, "floor"),
-    "remainder __mod__": lambda x, other: apply("sub", x, apply("mul", divide(x, other, "floor"), other)),
-    "fmod": lambda x, other: apply("fmod", x, other),
+    "remainder __mod__": lambda x, other: exactness.remainder(*_division(x, other)),
+    "__rmod__": lambda x, other: exactness.remainder(*_division(other, x)),
+    "fmod": lambda x, other: apply("fmod", *_division(x, other)),
     "square": lambda x: power(x, 2),
     "reciprocal": lambda x: apply("div", 1, x),
     "rsqrt": lambda x: apply("div", 1, apply("sqrt", x)),
-    "ceil": numbers.ceil,
     "log10": lambda x: apply("div", apply("log", x), math.log(10)),
     "sign": lambda x: apply("sub", apply("lt", 0, x), apply("lt", x, 0)),
     "clamp_min": lambda x, min: clamp(x, min),

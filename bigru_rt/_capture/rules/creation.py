@@ -5,22 +5,24 @@ from __future__ import annotations
 import functools
 from typing import Any
 
+import numpy as np
 import torch
 
 from ..._plan import build, ops
 from ..._plan.graph import Node
-from ..._plan.sizes import Size, maximum
-from ..numbers import as_node, ceil
-from .arithmetic import converted
+from ..._plan.sizes import Real, Size, maximum, real, to_int
+from ..arguments import fits_float32, to_array
+from ..exactness import ceil
+from ..numbers import as_node
+from ..trace import Unsupported
+from .arithmetic import converted, in_result_dtype
 from .registry import apply, call, expand, result_dtype, rule, sizes, trace
 from .shapes import offsets_from_diagonal, stack
 
 
 @rule("full")
 def full(size: Any, fill_value: Any) -> Node:
-    if isinstance(fill_value, (int, float)):
-        fill_value = torch.tensor(fill_value, dtype=torch.float64).to(result_dtype()).item()
-    return expand(build.squeeze(as_node(fill_value)), sizes([size]))
+    return expand(build.squeeze(as_node(in_result_dtype(fill_value))), sizes([size]))
 
 
 def _filled(value: float, *dims: Any, size: Any = None) -> Node:
@@ -53,20 +55,36 @@ rule("zeros_like empty_like zero")(functools.partial(full_like, value=0))
 rule("ones_like")(functools.partial(full_like, value=1))
 
 
+def _is_plain(data: Any) -> bool:
+    return (
+        all(map(_is_plain, data)) if isinstance(data, (list, tuple)) else not isinstance(data, (Node, Size))
+    )
+
+
 def assembled(data: Any) -> Node:
-    return stack([assembled(item) for item in data]) if isinstance(data, (list, tuple)) else as_node(data)
+    if not isinstance(data, (list, tuple)):
+        return as_node(np.array(data) if isinstance(data, (np.ndarray, range)) else data)
+    if _is_plain(data) and not trace().repeats:
+        return ops.const(data)
+    # As an item of a list, a tensor of one element is a number.
+    items = [build.squeeze(x) if isinstance(x, Node) else assembled(x) for x in data]
+    return stack(items)
+
+
+def _widest(data: Any) -> torch.dtype:
+    if isinstance(data, (list, tuple)):
+        return functools.reduce(torch.promote_types, map(_widest, data), torch.bool)
+    return torch.as_tensor(data).dtype
 
 
 @rule("tensor as_tensor asarray scalar_tensor")
 def tensor(data: Any) -> Node:
     result = call.get().result
-    node = build.reshape(
-        assembled(data), data.shape if isinstance(data, Node) and data.rank else result.shape
-    )
-    given = call.get().args[-1]
-    while isinstance(given, (list, tuple)):
-        given = given[0]
-    return converted(node, torch.as_tensor(given).dtype, result.dtype)
+    if _is_plain(data) and not trace().repeats:
+        if not fits_float32(result):
+            raise Unsupported("integers too large for float32")
+        return ops.const(to_array(result).copy())
+    return converted(assembled(data), _widest(call.get().args[-1]), result.dtype)
 
 
 @rule("new_tensor")
@@ -88,20 +106,43 @@ def arange(*bounds: Any, start: Any = 0, end: Any = None, step: Any = 1) -> Node
         bounds = (*bounds, end) if bounds else (start, end)
     start, end, step = (start, bounds[0], step) if len(bounds) == 1 else (*bounds, step)[:3]
     start, end = (int(x) if isinstance(x, float) and x.is_integer() else x for x in (start, end))
-    if isinstance(step, int) and isinstance(start, (int, Size)) and not isinstance(end, float):
+    bounds = tuple(x["dim"] if isinstance(x, Node) and x.op == "size" else x for x in (start, end, step))
+    is_whole = not any(isinstance(x, (float, Real)) for x in bounds)
+    if is_whole and isinstance(step, int) and isinstance(start, (int, Size)):
         count = maximum(-((start - trace().dim(end)) // step), 0)
+    elif not any(isinstance(x, Node) for x in bounds):
+        count = maximum(to_int(real("ceil", real("div", real("sub", bounds[1], bounds[0]), bounds[2]))), 0)
     else:
         steps = ceil(apply("div", apply("sub", end, start), step))
         trace().scalars[steps] = len(call.get().result)
         count = trace().dim(steps)
+    if not result_dtype().is_floating_point and any(isinstance(x, float) for x in (start, step)):
+        raise Unsupported("integers in steps that are not whole")
+    if isinstance(step, float) and np.float32(step) != step:
+        return _multiply_add(ops.iota(count), step, start)
     return apply("add", apply("mul", ops.iota(count), step), start)
+
+
+def _multiply_add(counts: Node, step: Any, start: Any) -> Node:
+    """`counts * step + start`, rounded once: the step's first twelve bits make an exact product."""
+    scaled = apply("mul", step, 2**12 + 1)
+    high = apply("sub", scaled, apply("sub", scaled, step))
+    low = apply("sub", step, high)
+    if isinstance(step, float):
+        low = apply("add", low, step - float(np.float32(step)))
+    return apply("add", apply("add", apply("mul", counts, high), start), apply("mul", counts, low))
 
 
 @rule("linspace")
 def linspace(start: Any, end: Any, steps: Any) -> Node:
+    """As in PyTorch, the second half counts back from the end, which it then reaches exactly."""
+    if not result_dtype().is_floating_point:
+        raise Unsupported("steps in float64")
     count = trace().dim(steps)
-    stride = apply("div", apply("sub", end, start), maximum(count - 1, 1))
-    return apply("add", apply("mul", ops.iota(count), stride), start)
+    step, places = apply("div", apply("sub", end, start), maximum(count - 1, 1)), ops.iota(count)
+    rising = _multiply_add(places, step, start)
+    falling = _multiply_add(apply("sub", places, count - 1), step, end)
+    return apply("where", apply("lt", places, maximum(count // 2, 1)), rising, falling)
 
 
 @rule("eye")

@@ -10,6 +10,7 @@ from ..._plan.graph import Node
 from ..._plan.sizes import Dim, Shape, Size, product
 from ..numbers import as_node
 from ..trace import Unsupported
+from .arithmetic import in_result_dtype
 from .registry import Index, apply, expand, rule, trace
 
 
@@ -23,20 +24,34 @@ def _position(index: Any, size: Dim) -> Dim:
     return dim
 
 
+def _is_window(part: slice, size: Dim) -> bool:
+    """Whether the slice is like those of a loop over positions, which are all to have one shape."""
+    bounds = part.start, part.stop
+    if not (isinstance(size, Size) and all(isinstance(x, (int, Size)) for x in bounds) and part.step is None):
+        return False
+    width = part.stop - part.start
+    fits = 0 <= trace().value(part.start) < trace().value(part.stop) <= trace().value(size)
+    return fits and isinstance(width, int) and (width == 1 or (bool(trace().repeats) and trace().phase == 0))
+
+
 def _slice(x: Node, axis: int, part: slice) -> Node:
-    size, step = x.shape[axis], 1 if part.step is None else trace().static(part.step)
-    if (
-        isinstance(part.start, int)
-        and part.start >= 0
-        and part.stop == part.start + 1
-        and isinstance(size, Size)
-    ):
-        return build.narrow(
-            x, axis, part.start, 1
-        )  # as in a loop over positions; past the end, the view faults
+    size, step = x.shape[axis], 1 if part.step is None else trace().dim(part.step)
+    first, last = (None if end is None else trace().dim(end, least=0) for end in (part.start, part.stop))
+    part = slice(first, last, part.step)
+    if _is_window(part, size):
+        return build.narrow(x, axis, part.start, part.stop - part.start)  # past the end, the view faults
     start = 0 if part.start is None else trace().maximum(_position(part.start, size), 0)
     stop = size if part.stop is None else trace().minimum(_position(part.stop, size), size)
-    return build.narrow(x, axis, start, trace().maximum((stop - start + step - 1) // step, 0), step)
+    trace().assume_at_least(step, 1, "a slice's step")
+    count = trace().maximum((stop - start + step - 1) // step, 0)
+    if isinstance(step, int):
+        return build.narrow(x, axis, start, count, step)
+    return build.take(x, axis, apply("add", apply("mul", ops.iota(count), step), start))
+
+
+def _is_looked_up(index: Node) -> bool:
+    """An index from a tensor becomes a size, and gives a view. In a loop, each turn would need its own."""
+    return bool(trace().repeats) and not trace().is_constant(index)
 
 
 def _split_key(x: Node, key: Any) -> tuple[Node, dict[int, Index], dict[int, Node]]:
@@ -62,10 +77,12 @@ def _split_key(x: Node, key: Any) -> tuple[Node, dict[int, Index], dict[int, Nod
             x, axis = _slice(x, axis, entry), axis + 1
         elif isinstance(entry, Index):
             tensors[axis], axis = entry, axis + span
-        elif isinstance(entry, Node) and trace().needs_token(entry):
+        elif isinstance(entry, Node) and (trace().needs_token(entry) or _is_looked_up(entry)):
             scalars[axis], axis = entry, axis + 1
         else:
-            x = build.select(x, axis, _position(entry, x.shape[axis]))
+            # If its sign changes, the view faults.
+            index = trace().dim(entry, least=0)
+            x = build.select(x, axis, index + x.shape[axis] if trace().value(index) < 0 else index)
     return x, tensors, scalars
 
 
@@ -184,16 +201,17 @@ def take_along_dim(x: Node, indices: Node, dim: int) -> Node:
 
 
 def _scatter(add: bool, x: Node, dim: int, index: Node, src: Any = None, value: Any = None) -> Node:
-    source = as_node(value if src is None else src)
+    given = value if src is None else src
+    source = as_node(given if isinstance(given, Node) else in_result_dtype(given))
     for axis in range(source.rank):
         source = build.narrow(source, axis, 0, index.shape[axis])
     return _put(x, _along(x.shape, dim, index), source, add)
 
 
 def _index_put(add: bool, x: Node, dim: int, index: Node, source: Any = None, value: Any = None) -> Node:
-    return _put(
-        x, build.take(_places(x.shape), dim, build.flatten(index)), value if source is None else source, add
-    )
+    given = value if source is None else source
+    places = build.take(_places(x.shape), dim, build.flatten(index))
+    return _put(x, places, given if isinstance(given, Node) else in_result_dtype(given), add)
 
 
 rule("scatter")(functools.partial(_scatter, False))

@@ -10,8 +10,8 @@ from ..._plan import build, ops
 from ..._plan.graph import Node
 from ..._plan.sizes import product
 from ..trace import Unsupported
-from .arithmetic import exact, truth
-from .registry import apply, axes_of, rule
+from .arithmetic import converted, truth
+from .registry import apply, axes_of, call, result_dtype, rule
 
 
 def _dropped(x: Node, axes: list[int], keepdim: bool) -> Node:
@@ -25,7 +25,12 @@ def reduce(fn: str, x: Node, dim: Any = None, keepdim: bool = False) -> Node:
     return _dropped(x, axes, keepdim)
 
 
-rule("sum")(functools.partial(reduce, "sum"))
+def as_result_dtype(x: Node) -> Node:
+    """`dtype=` converts the operand, not the sum."""
+    return converted(x, call.get().args[0].dtype, result_dtype())
+
+
+rule("sum")(lambda x, dim=None, keepdim=False: reduce("sum", as_result_dtype(x), dim, keepdim))
 rule("amax")(functools.partial(reduce, "max"))
 rule("amin")(functools.partial(reduce, "min"))
 rule("any")(lambda x, dim=None, keepdim=False: reduce("max", truth(x), dim, keepdim))
@@ -134,7 +139,7 @@ def logsumexp(x: Node, dim: Any, keepdim: bool = False) -> Node:
 
 @rule("cumsum")
 def cumsum(x: Node, dim: int) -> Node:
-    return exact(build.along(x, dim, ops.cumsum))
+    return build.along(as_result_dtype(x), dim, ops.cumsum)
 
 
 def softmax(x: Node, dim: int | None = None, _stacklevel: Any = None, log: bool = False) -> Node:

@@ -25,6 +25,7 @@ class Call(NamedTuple):
     args: tuple[Any, ...]
     options: dict[str, Any]
     result: Any
+    function: Callable[..., Any]
 
 
 @dataclass(frozen=True)

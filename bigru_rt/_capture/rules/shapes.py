@@ -11,6 +11,7 @@ from ..._plan.graph import Node
 from ..._plan.sizes import Dim, Size, product
 from ..numbers import as_node
 from ..trace import Unsupported
+from .arithmetic import in_result_dtype
 from .registry import apply, axes_of, call, expand, listed, result_dtype, rule, sizes, trace
 
 
@@ -47,8 +48,11 @@ def unflatten(x: Node, dim: int, sizes: Sequence[Any]) -> Node:
 
 @rule("squeeze")
 def squeeze(x: Node, dim: Any = None) -> Node:
-    # A run-time size of 1 would go too. That seldom changes the result, and verification tries it.
-    return build.arrange(x, [k for k in range(x.rank) if x.shape[k] != 1 or k not in axes_of(x, dim)])
+    axes = axes_of(x, dim)
+    for size in (x.shape[axis] for axis in axes if isinstance(x.shape[axis], Size)):
+        assume = trace().assume_equal if trace().value(size) == 1 else trace().assume_different
+        assume(size, 1, "a squeeze() of a length that may be 1")
+    return build.arrange(x, [k for k in range(x.rank) if k not in axes or trace().value(x.shape[k]) != 1])
 
 
 @rule("unsqueeze")
@@ -117,13 +121,12 @@ def repeat_interleave(x: Node, repeats: Any, dim: int | None = None) -> Node:
 def concat(tensors: Sequence[Node], dim: int = 0) -> Node:
     parts = [x for x in tensors if x.shape != (0,)] or [tensors[0]]
     dim %= parts[0].rank
-    if len(parts) in trace().loops.lengths and {(x.shape[dim], x.shape) for x in parts} == {
-        (1, parts[0].shape)
-    }:
-        rolled = trace().loops.stacked([trace().interned(build.squeeze(x)) for x in parts])
-        if rolled is not None:
-            rest = (*parts[0].shape[:dim], *parts[0].shape[dim + 1 :])
-            return build.move(build.reshape(rolled, (rolled.shape[0], *rest)), 0, dim)
+    if trace().loops.length_of(len(parts)) is not None and len({x.shape for x in parts}) == 1:
+        turns = trace().loops.stacked([trace().interned(build.squeeze(x)) for x in parts])
+        if turns is not None:
+            shape = parts[0].shape
+            turns = build.move(build.reshape(turns, (turns.shape[0], *shape)), 0, dim)
+            return build.reshape(turns, (*shape[:dim], turns.shape[dim] * shape[dim], *shape[dim + 1 :]))
     shape = build.common_shape(x.shape for x in parts)
     return build.concat([expand(x, (*shape[:dim], x.shape[dim], *shape[dim + 1 :])) for x in parts], dim)
 
@@ -150,8 +153,8 @@ def split(x: Node, split_size_or_sections: Any = None, dim: int = 0, split_size:
         lengths = sizes(each)
     else:
         each, count = trace().dim(each), len(call.get().result)
-        if each == 1 and isinstance(length := x.shape[dim], Size):  # for a loop, which may yet be rolled up
-            trace().handed_out(length)
+        if each == 1 and isinstance(length := x.shape[dim], Size):
+            trace().repeat(length)
             return [build.narrow(x, dim, k, 1) for k in range(count)]
         lengths = [each] * (count - 1) + [x.shape[dim] - each * (count - 1)]
         trace().assume_at_least(lengths[-1], 1, "a Python loop over a length")
@@ -205,7 +208,7 @@ def pad(x: Node, pad: Sequence[Any], mode: str = "constant", value: Any = None) 
         x = build.narrow(x, axis, first, x.shape[axis] - first + trace().minimum(after, 0))
         before, after, size = trace().maximum(before, 0), trace().maximum(after, 0), x.shape[axis]
         if mode == "constant":
-            x = build.pad(x, axis, before, after, as_node(0 if value is None else value))
+            x = build.pad(x, axis, before, after, as_node(in_result_dtype(value or 0)))
             continue
         left, right, step = {
             "replicate": (0, size - 1, 0),

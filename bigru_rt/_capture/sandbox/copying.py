@@ -17,6 +17,7 @@ import torch
 from torch import Tensor, nn
 
 from ..._nests import fields_of, is_container, map_nest
+from . import nested_path
 from .scripted import CppModule, ScriptState, rebind
 from .survey import PrivateModule, Survey, contents_of, without_dynamo
 
@@ -236,6 +237,8 @@ class FirstCopier(Copier):
 
     def _lend_methods(self, instance: Any) -> None:
         """The class stays the user's, so the copies of its functions go on the instance."""
+        if getattr(type(instance), "forward", None) is nn.TransformerEncoder.forward:
+            vars(instance).setdefault("forward", types.MethodType(nested_path.forward, instance))
         for name, member in self._survey.methods_of(type(instance)).items():
             if isinstance(scripted := getattr(member, "__func__", member), torch.jit.ScriptFunction):
                 vars(instance).setdefault(name, scripted)

@@ -7,30 +7,13 @@ import operator
 from collections.abc import Callable
 from typing import Any
 
-from torch import Tensor
+from ..python.calls import followed
 
-
-def followed(function: Any) -> Any:
-    return function
-
-
-def as_int(x: Any) -> Any:
-    return x if isinstance(x, int) else int(x.item() if isinstance(x, Tensor) else x)
-
-
-def as_float(x: Any) -> Any:
-    return x if isinstance(x, float) else x * 1.0 if isinstance(x, int) else float(x)
-
-
-def length(x: Any) -> Any:
-    return x.size(0) if isinstance(x, Tensor) else len(x)
+as_int, as_float, length, counted = map(followed, (int, float, len, range))
 
 
 def is_integer(x: Any) -> bool:
     return isinstance(x, int) and not isinstance(x, bool)
-
-
-counted = followed(range)
 
 
 def _range_length(start: Any, stop: Any, step: Any) -> Any:

@@ -1,0 +1,95 @@
+"""What the running code is about to do with a value, read from its bytecode.
+
+Each answer only widens what is followed. Where the bytecode is not understood, the value is guarded.
+"""
+
+from __future__ import annotations
+
+import dis
+import functools
+import itertools
+from types import CodeType, FrameType
+from typing import Any
+
+_ATTRIBUTES = ("LOAD_ATTR", "LOAD_METHOD")
+_OUTPUT = {"print", "write", "debug", "info", "warning", "warn"}
+
+
+@functools.lru_cache(maxsize=1024)
+def _instructions(code: CodeType) -> list[dis.Instruction]:
+    return [each for each in dis.get_instructions(code) if each.opname != "EXTENDED_ARG"]
+
+
+@functools.lru_cache(maxsize=1024)
+def callees(code: CodeType) -> dict[int, tuple[str, ...]]:
+    """For the global `a` of each call `a.b.c(...)`, by its offset: the attributes `b` and `c`."""
+    instructions, found = _instructions(code), {}
+    for index, first in enumerate(instructions):
+        if first.opname != "LOAD_GLOBAL":
+            continue
+        following = itertools.islice(instructions, index + 1, None)
+        attributes = list(itertools.takewhile(lambda each: each.opname in _ATTRIBUTES, following))
+        after = instructions[index + len(attributes) + 1]
+        # A call takes a NULL or a `self` beside its callee, and each Python version marks that in its way.
+        marks = ("NULL" in each.argrepr or each.opname == "LOAD_METHOD" for each in (first, *attributes))
+        if any(marks) or (after.opname == "PUSH_NULL" and _same_start(after, first)):
+            found[first.offset] = tuple(each.argval for each in attributes)
+    return found
+
+
+def _same_start(a: dis.Instruction, b: dis.Instruction) -> bool:
+    if a.positions is None or b.positions is None or a.positions.col_offset is None:
+        return False
+    return (a.positions.lineno, a.positions.col_offset) == (b.positions.lineno, b.positions.col_offset)
+
+
+@functools.lru_cache(maxsize=1024)
+def _output_calls(code: CodeType) -> list[range]:
+    instructions, spans = _instructions(code), []
+    for index, name in enumerate(instructions):
+        if name.opname in ("LOAD_GLOBAL", *_ATTRIBUTES) and name.argval in _OUTPUT:
+            calls = (each for each in instructions[index:] if each.opname.startswith("CALL"))
+            call = next((each for each in calls if _same_start(each, name)), name)
+            spans.append(range(name.offset, call.offset + 1))
+    return spans
+
+
+def is_printing(frame: FrameType) -> bool:
+    """Whether the frame is within a call that prints or logs its arguments."""
+    return any(frame.f_lasti in span for span in _output_calls(frame.f_code))
+
+
+def _loaded(frame: FrameType, before: list[dis.Instruction]) -> Any:
+    """The value that the last instructions pushed, which are taken off the list."""
+    last = before.pop()
+    if last.is_jump_target and last.opname == "LOAD_ATTR":
+        raise LookupError
+    if last.opname in ("LOAD_CONST", "LOAD_SMALL_INT"):
+        return last.argval
+    if last.opname == "LOAD_GLOBAL":
+        return dict.__getitem__(frame.f_globals, last.argval)
+    if last.opname.startswith(("LOAD_FAST", "LOAD_DEREF")):
+        return frame.f_locals[last.argval if isinstance(last.argval, str) else last.argval[-1]]
+    if last.opname == "LOAD_ATTR":
+        return getattr(_loaded(frame, before), last.argval)
+    if last.opname == "BUILD_SET" and last.argval and not last.is_jump_target:
+        return [_loaded(frame, before) for _ in range(last.argval)]
+    raise LookupError
+
+
+def searched(frame: FrameType) -> Any:
+    """The container, if the frame is working out `x in container`; or else None."""
+    before = [each for each in _instructions(frame.f_code) if each.offset <= frame.f_lasti]
+    test = before.pop()
+    if test.opname != "CONTAINS_OP" or test.is_jump_target:
+        return None
+    try:
+        return _loaded(frame, before)
+    except LookupError:
+        return None
+
+
+def is_unpacking(frame: FrameType) -> bool:
+    """Whether the frame is working out `*items`, which asks for a length only to reserve room."""
+    current = [each for each in _instructions(frame.f_code) if each.offset <= frame.f_lasti][-1]
+    return current.opname in ("LIST_EXTEND", "UNPACK_EX")
