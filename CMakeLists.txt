@@ -71,8 +71,9 @@ if(BIGRU_PYTHON)
   execute_process(COMMAND ${Python_EXECUTABLE} -m pybind11 --cmakedir
     OUTPUT_VARIABLE pybind11_hint OUTPUT_STRIP_TRAILING_WHITESPACE ERROR_QUIET)
   find_package(pybind11 CONFIG REQUIRED HINTS ${pybind11_hint})
-  pybind11_add_module(_native NO_EXTRAS
-    csrc/python/module.cpp csrc/python/convert.cpp csrc/python/python_host.cpp)
+  file(GLOB binding_sources CONFIGURE_DEPENDS csrc/python/*.cpp)
+  pybind11_add_module(_native NO_EXTRAS ${binding_sources})
+  set_target_properties(_native PROPERTIES UNITY_BUILD ON)  # most of the time goes into reading pybind11
   target_link_libraries(_native PRIVATE bigru_engine)
   install(TARGETS _native LIBRARY DESTINATION bigru_rt)
 

@@ -1,16 +1,18 @@
 """A fast inference runtime for PyTorch GRU models."""
 
-from ._api.entry_points import accelerate, compile, compile_forward, load
-from ._api.forward import ChunkedForward, Forward
-from ._api.limits import Limits
-from ._api.results import Generation
-from ._api.runtime import Runtime
-from ._api.sampling import sample
-from ._api.state import State
+from ._batcher import Batcher
 from ._errors import FallbackWarning, StrictError
+from ._runtime.entry_points import accelerate, compile, compile_forward, load
+from ._runtime.forward import ChunkedForward, Forward
+from ._runtime.limits import Limits
+from ._runtime.results import Generation
+from ._runtime.runtime import Runtime
+from ._runtime.sampling import sample
+from ._runtime.state import State
 
 __version__ = "0.1.0"
 __all__ = [
+    "Batcher",
     "ChunkedForward",
     "FallbackWarning",
     "Forward",

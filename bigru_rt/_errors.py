@@ -1,5 +1,11 @@
 """How the package says that it is not running a model the fast way."""
 
+import os
+import sys
+import warnings
+
+_PACKAGE = os.path.dirname(__file__) + os.sep
+
 
 class FallbackWarning(UserWarning):
     """Part of the work runs on a slower path. The results are the same."""
@@ -7,3 +13,11 @@ class FallbackWarning(UserWarning):
 
 class StrictError(ValueError):
     """`strict=True` was set, and the compiled backend cannot run all of the model or of a request."""
+
+
+def warn(message: str) -> None:
+    """A FallbackWarning, at the user's own line."""
+    level, frame = 2, sys._getframe(1)
+    while frame.f_back and frame.f_code.co_filename.startswith(_PACKAGE):
+        level, frame = level + 1, frame.f_back
+    warnings.warn(f"bigru_rt: {message}", FallbackWarning, stacklevel=level)

@@ -28,3 +28,9 @@ def is_out_of_memory(error: BaseException) -> bool:
         return True
     # The driver, cuBLAS, cuDNN and Triton report theirs as plain RuntimeErrors.
     return _DEVICE_ALLOCATION_FAILED.search(str(error)) is not None
+
+
+def raise_if_host_memory(error: Exception) -> None:
+    """PyTorch reports a failed allocation on the CPU as a plain RuntimeError."""
+    if isinstance(error, RuntimeError) and re.search("DefaultCPUAllocator|std::bad_alloc", str(error)):
+        raise MemoryError("there is not enough memory for this request") from error

@@ -11,11 +11,8 @@ from typing import Any
 
 import numpy as np
 
-from ._api.batch_jobs import OneOutput, check_settings, generate_part, result_columns
-from ._api.entry_points import load
-from ._api.forward import Forward
-from ._api.runtime import Runtime
-from ._api.settings import count
+from . import Forward, Runtime, load
+from ._runtime import OneOutput, check_settings, count, generate_part, result_columns
 
 try:
     import pyarrow
@@ -90,7 +87,7 @@ def _compiled(model: Any, kind: type, columns: Sequence[str]) -> Any:
     compiled: Any = load(model, device="cpu") if isinstance(model, (str, os.PathLike)) else model
     if not isinstance(compiled, kind):
         raise TypeError(f"model must be a {kind.__name__} or the file of one, not {type(compiled).__name__}")
-    names = [spec.name for spec in compiled._core.signature.inputs]  # type: ignore[attr-defined]
+    names = [spec.name for spec in compiled._model.signature.inputs]  # type: ignore[attr-defined]
     if len(columns) != len(names):
         wanted = ", ".join(names) or "none; see prompt_column"
         raise TypeError(f"name one column for each of the model's inputs ({wanted}), not {len(columns)}")
@@ -141,7 +138,7 @@ def _mapped(
 def _on_worker(stored: Any, threads: int, device: str) -> Any:
     """Ray shares a machine among workers, so each keeps to the cores that it was given."""
     model = ray.get(stored)
-    model._core.options = replace(model._core.options, threads=threads)
+    model._model.engine.options = replace(model._model.options, threads=threads)
     return model.to(device)
 
 
@@ -178,7 +175,7 @@ def _generated(
     generation = generate_part(runtime, inputs, prompt, numbers, settings)
     if (each := len(generation.lengths) // max(len(table), 1)) > 1:
         table = table.take(np.arange(len(table)).repeat(each))
-    for name, values in result_columns(generation, runtime._core.tokenizer is not None).items():
+    for name, values in result_columns(generation, runtime._model.tokenizer is not None).items():
         table = _with_column(table, prefix + name, pyarrow.array(values, _TYPES[name]))
     return table
 

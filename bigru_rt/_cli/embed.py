@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from .._api.batch_jobs import OneOutput
+from .._runtime import OneOutput
 from .job import Job, add_job_arguments
 from .messages import counted
 from .model import Model

@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from .._api.batch_jobs import check_settings, generate_part, result_columns
+from .._runtime import check_settings, generate_part, result_columns
 from .job import Job, add_job_arguments, positive
 from .messages import counted, say
 from .model import Field, Model
@@ -29,6 +29,7 @@ _NUMBERS: dict[str, tuple[Any, str]] = {
     "repetition_penalty": (float, "divides the logits of tokens in the prompt and output"),
     "presence_penalty": (float, "subtracted for a token in the output"),
     "frequency_penalty": (float, "subtracted for each time a token is in the output"),
+    "no_repeat_ngram_size": (int, "no run of this many tokens occurs twice"),
     "seed": (int, "makes sampling repeatable"),
     "num_samples": (positive, "results for each input"),
     "num_beams": (positive, "search with this many beams"),
@@ -64,11 +65,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--eos-id", type=int, action="append", metavar="ID", help="replaces the model's; may be repeated")
     add("--stop", action="append", metavar="TEXT", help="end after this text; may be repeated")
     add("--stop-ids", type=_ids, action="append", dest="stop", metavar="IDS", help="the same, as token ids")
+    add("--bad-words-ids", type=_ids, action="append", metavar="IDS", help="never say these; may be repeated")
     add("--logit-bias", type=_bias, action="append", metavar="ID=X", help="added to a token's logit")
 
 
 def _settings(args: argparse.Namespace) -> dict[str, Any]:
-    given = {name: getattr(args, name) for name in (*_NUMBERS, "eos_id", "stop", "logprobs")}
+    given = {name: getattr(args, name) for name in (*_NUMBERS, "eos_id", "stop", "bad_words_ids", "logprobs")}
     given["logit_bias"] = args.logit_bias and dict(args.logit_bias)
     return {name: value for name, value in given.items() if value is not None}
 

@@ -7,8 +7,7 @@ import json
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from .. import models
-from .._api.entry_points import load
+from .. import load, models
 from .._text import Context
 
 
@@ -29,7 +28,7 @@ class Model:
         options = {name: value for name, value in given.items() if value is not None}
         self.name = args.model or "the built-in pronouncer"
         self.compiled: Any = load(args.model, **options) if args.model else models.pronouncer(**options)
-        self._core = core = self.compiled._core
+        self._model = core = self.compiled._model
         self.signature = core.signature
         self.has_text = core.tokenizer is not None
         reads_text = self.has_text or core.source_tokenizer is not None
@@ -50,7 +49,7 @@ class Model:
 
     def unknown_id(self, field: Field) -> int | None:
         """The token that stands for text outside the vocabulary, if there is one."""
-        return self._core.text(field.name, source=field.is_input).unknown_id
+        return self._model.tokenizer_for(field.name, source=field.is_input).unknown_id
 
     def values(self, fields: Sequence[Field], given: dict[str, Any]) -> list[Any]:
         """One for each field. Text becomes token ids here, so that one batch may mix the two."""
@@ -66,7 +65,10 @@ class Model:
         if isinstance(given, str):
             if not field.takes_text:
                 raise ValueError(f"{field.name} is text, but the model has no tokenizer for it")
-            tokenizer, most = self._core.text(field.name, field.is_input), self.compiled.limits.max_length
+            tokenizer, most = (
+                self._model.tokenizer_for(field.name, field.is_input),
+                self.compiled.limits.max_length,
+            )
             if field.is_input:
                 return tokenizer.encode_input(given, most, field.name)
             return tokenizer.encode_after(context, given, most, field.name)

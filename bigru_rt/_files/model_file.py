@@ -9,14 +9,13 @@ import json
 import os
 import types
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from .._api.core import Core
-from .._api.engines import Options
 from .._nests import fields_of, is_record
 from .._plan import serial
+from .._plan.graph import Plan
 from .._plan.ops import require
 from .._plan.sizes import symbol
 from .._signature import InputSpec, OutputSpec, Signature
@@ -27,11 +26,13 @@ _DTYPES = {"bool", "bfloat16", "float16", "float32", "float64", "complex64", "co
 _DTYPES |= {f"{kind}{bits}" for kind in ("int", "uint") for bits in (8, 16, 32, 64)}
 
 
-def why_unsavable(core: Core) -> str | None:
-    if core.plain is None:
-        return next(iter(core.fallbacks), "the model runs in its own code")
-    labels = dict.fromkeys(node["label"] for node in core.plain.nodes if node.op == "host")
-    return f"it needs PyTorch for {', '.join(labels)}" if labels else None
+class SavedModel(NamedTuple):
+    signature: Signature
+    plan: Plan  # before it is optimised
+    precision: str
+    notes: list[str]
+    tokenizer: Tokenizer | None = None
+    source_tokenizer: Tokenizer | None = None
 
 
 def _nest_to_json(value: Any) -> Any:
@@ -82,10 +83,9 @@ def _nest_from_json(entry: Any, ranks: list[int]) -> Any:
     return {"list": list, "tuple": tuple}[kind](_nest_from_json(item, ranks) for item in value)
 
 
-def contents(core: Core) -> tuple[dict[str, Any], dict[str, np.ndarray]]:
-    assert core.plain is not None
-    plan, tensors = serial.to_json(core.plain)
-    signature = core.signature
+def _contents(model: SavedModel) -> tuple[dict[str, Any], dict[str, np.ndarray]]:
+    plan, tensors = serial.to_json(model.plan)
+    signature = model.signature
     description = {
         "plan": plan,
         "inputs": [[spec.name, spec.dtype] for spec in signature.inputs],
@@ -94,29 +94,16 @@ def contents(core: Core) -> tuple[dict[str, Any], dict[str, np.ndarray]]:
         "eos_ids": signature.eos_ids,
         "pad_id": signature.pad_id,
         "scores": signature.scores,
-        "precision": core.options.precision,
-        "notes": core.notes,
+        "precision": model.precision,
+        "notes": model.notes,
     }
-    return description, tensors
-
-
-def _checked_contents(
-    core: Core, tokenizer: Tokenizer | None, source_tokenizer: Tokenizer | None
-) -> tuple[dict[str, Any], dict[str, np.ndarray]]:
-    if reason := why_unsavable(core):
-        raise ValueError(f"the model cannot be saved, because a file holds no code: {reason}")
-    description, tensors = contents(core)
     with container.malformed("the model", "cannot be saved"):  # better now than when it is loaded
         stored = json.loads(json.dumps(description))
         _signature(stored, serial.from_json(stored["plan"], tensors))
-    for name, each in (("tokenizer", tokenizer), ("source_tokenizer", source_tokenizer)):
+    for name, each in (("tokenizer", model.tokenizer), ("source_tokenizer", model.source_tokenizer)):
         if each is not None:
             tensors[name] = np.frombuffer(each.json.encode(), np.uint8)
     return description, tensors
-
-
-def to_bytes(core: Core, tokenizer: Tokenizer | None, source_tokenizer: Tokenizer | None) -> bytes:
-    return container.pack("model", *_checked_contents(core, tokenizer, source_tokenizer))
 
 
 def _signature(description: Any, plan: Any) -> Signature:
@@ -137,32 +124,29 @@ def _signature(description: Any, plan: Any) -> Signature:
     return Signature(inputs, None, vocabulary, bos_id, eos_ids, pad_id, str(description["scores"]))
 
 
-def from_bytes(data: bytes, name: str, options: Options, keep_precision: bool = False) -> Core:
-    return _from_contents(container.unpack("model", data, name), name, options, keep_precision)
-
-
-def _from_contents(stored: container.Contents, name: str, options: Options, keep_precision: bool) -> Core:
+def _from_contents(stored: container.Contents, name: str) -> SavedModel:
     description, tensors, _ = stored
     with container.malformed(name):
         plan = serial.from_json(description["plan"], tensors)
         signature, notes = _signature(description, plan), [*map(str, description["notes"])]
-        if keep_precision:
-            options = dataclasses.replace(options, precision=description["precision"])
         tokenizers = [
             Tokenizer(tensors[key].tobytes().decode()) if key in tensors else None
             for key in ("tokenizer", "source_tokenizer")
         ]
-    with container.malformed(name, "cannot be loaded"):
-        core = Core(signature, plan, options, notes)
-    core.tokenizer, core.source_tokenizer = tokenizers
-    return core
+        return SavedModel(signature, plan, description["precision"], notes, *tokenizers)
 
 
-def save(
-    path: str | os.PathLike[str], core: Core, tokenizer: Tokenizer | None, source: Tokenizer | None
-) -> None:
-    container.save(path, "model", *_checked_contents(core, tokenizer, source))
+def to_bytes(model: SavedModel) -> bytes:
+    return container.pack("model", *_contents(model))
 
 
-def load(path: str | os.PathLike[str], options: Options, keep_precision: bool) -> Core:
-    return _from_contents(container.load(path, "model"), os.fspath(path), options, keep_precision)
+def from_bytes(data: bytes, name: str) -> SavedModel:
+    return _from_contents(container.unpack("model", data, name), name)
+
+
+def save(path: str | os.PathLike[str], model: SavedModel) -> None:
+    container.save(path, "model", *_contents(model))
+
+
+def load(path: str | os.PathLike[str]) -> SavedModel:
+    return _from_contents(container.load(path, "model"), os.fspath(path))

@@ -1,43 +1,30 @@
-"""A decoder's state as one file: its inputs, and either its slots or the tokens that it was fed."""
+"""A decoder's state as one file: its inputs, and each row's history and slots."""
 
 from __future__ import annotations
 
+import itertools
 import os
-import sys
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from .._api.arrays import as_array
-from .._api.bank import Bank, Slots
-from .._api.core import Core
-from .._api.inputs import without_inputs
-from .._api.progress import Progress, Tally
-from .._backends.interface import Finish, Ragged
+from .._backends.interface import SEEN, Column, Finish, History, Ragged, Slots
 from .._plan.ops import require
 from .._plan.serial import whole
-from .._text import Context
-from . import container, fingerprint
-from .model_file import why_unsavable
+from .._signature import Signature
+from . import container
 
 Tensors = dict[str, np.ndarray]
+Fingerprint = Callable[[int], str]  # of the model's weights, for a version of the format
 
 
-def _model_identity(core: Core, version: int = container.VERSION) -> str:
-    """The same for a compiled model and its file, on any device and at any precision."""
-    if version not in core.identity:
-        if core.plain is not None and not why_unsavable(core):
-            core.identity[version] = fingerprint.of_plan(core.plain, version)
-        else:
-            assert core.replay is not None
-            sandbox = core.replay.subject.sandbox
-            held = sandbox.attribute_tensors if version == 1 else sandbox.weights
-            weights = (weight for weight in held if not weight.is_complex())
-            core.identity[version] = fingerprint.of_weights(
-                [as_array(w, "a weight") for w in weights], version
-            )
-    return core.identity[version]
+class SavedState(NamedTuple):
+    columns: Sequence[Column]
+    histories: list[History]
+    slots: list[Slots]  # a row that has none is fed its whole history again
+    after_space: frozenset[int]  # the rows whose text ends in a space
+    gives_torch: bool
 
 
 def _joined(name: str, rows: Sequence[np.ndarray], dtype: str) -> Tensors:
@@ -52,67 +39,84 @@ def _split(name: str, tensors: Tensors) -> list[np.ndarray]:
     return [piece.reshape(shape) for piece, shape in zip(pieces, shapes.tolist(), strict=True)]
 
 
-def _row_to_json(row: Progress) -> dict[str, Any]:
-    tallies = {name: sorted(getattr(row, name).counts().items()) for name in ("prompt", "output")}
-    return row._asdict() | tallies
-
-
-def _row_from_json(row: dict[str, Any]) -> Progress:
-    prompt, output = (Tally({whole(token): whole(n) for token, n in row[k]}) for k in ("prompt", "output"))
-    pending, tail = (tuple(map(whole, row[key])) for key in ("pending", "tail"))
-    position, fed_at = whole(row["position"]), whole(row["fed_at"])
-    tokens, ends_in_space = row.get("context", (tail or pending, False))  # version 1 has none
-    context = Context(tuple(map(whole, tokens)), bool(ends_in_space))
-    return Progress(pending, prompt, output, position, fed_at, tail, Finish(row["ended"]), context)
-
-
-def save(path: str | os.PathLike[str], bank: Bank, progress: list[Progress], gives_torch: bool) -> None:
-    core = bank.core
-    tensors: Tensors = {}
-    for k, (spec, column) in enumerate(zip(core.signature.inputs, bank.inputs.columns)):
+def save(
+    path: str | os.PathLike[str], state: SavedState, signature: Signature, fingerprint: Fingerprint
+) -> None:
+    tensors = _joined("tokens", [history.tokens for history in state.histories], "int64")
+    counts = [history.counts.view(np.int64).reshape(-1, 3) for history in state.histories]
+    tensors |= _joined("counts", counts, "int64")
+    for k, (spec, column) in enumerate(zip(signature.inputs, state.columns)):
         dtype = "float64" if spec.dtype == "float64" else "float32" if spec.is_float else "int64"
         tensors |= _joined(f"input.{k}", list(column), dtype)
-    # Slots cannot be handed to the user's code, so where that may be needed the tokens are kept instead.
-    may_replay = core.steps_may_fall_back or any(part.is_replayed for part in bank.parts)
-    with_slots: list[int] = []
-    if may_replay and bank.origin is None:
-        tensors["fed"], tensors["fed.offsets"] = bank.history(np.arange(len(bank)))
-    else:
-        slots = {row: values for row, values in enumerate(bank.slots()) if values is not None}
-        with_slots = list(slots)
-        for k, slot in enumerate(zip(*slots.values())):
-            tensors |= _joined(f"slot.{k}", slot, "float32")
+    slots = {row: values for row, values in enumerate(state.slots) if values is not None}
+    for k, slot in enumerate(zip(*slots.values())):
+        tensors |= _joined(f"slot.{k}", slot, "float32")
     description = {
-        "model": _model_identity(core),
-        "rows": [*map(_row_to_json, progress)],
-        "with_slots": with_slots,
-        "torch": gives_torch,
+        "model": fingerprint(container.VERSION),
+        "rows": [{k: v for k, v in h._asdict().items() if k not in tensors} for h in state.histories],
+        "with_slots": list(slots),
+        "after_space": sorted(state.after_space),
+        "torch": state.gives_torch,
     }
     container.save(path, "state", description, tensors)
 
 
-def load(path: str | os.PathLike[str], core: Core) -> tuple[Bank, list[Progress], Any]:
-    """The bank, each row's progress, and the device for results."""
+def _history(row: dict[str, Any], tokens: Any, counts: Any) -> History:
+    history = History(
+        np.array([*map(whole, tokens)], np.int64),
+        whole(row["unfed"]),
+        np.array([tuple(map(whole, entry)) for entry in counts], SEEN),
+        whole(row["position"]),
+        whole(row["prompted_at"]),
+        Finish(row["finish"]).value,
+        bool(row["is_whole"]),
+        bool(row["rule_needs_all"]),
+    )
+    is_consistent = history.unfed <= len(history.tokens) and history.prompted_at <= history.position < 2**62
+    require(is_consistent and history.finish <= Finish.STOP, "a row's history contradicts itself")
+    return history
+
+
+def _histories(rows: list[Any], tensors: Tensors) -> list[History]:
+    columns = zip(rows, _split("tokens", tensors), _split("counts", tensors), strict=True)
+    return [_history(row, tokens.tolist(), counts.tolist()) for row, tokens, counts in columns]
+
+
+def _histories_of_version1(rows: list[Any], tensors: Tensors, slots: list[Slots]) -> list[History]:
+    """It has either every token that was fed, or the slots and the last tokens that were drawn."""
+    fed = Ragged(tensors["fed"], tensors["fed.offsets"]) if "fed" in tensors else None
+    require(fed is None or fed.rows == len(rows), "the tokens have another number of rows")
+    histories = []
+    for k, row in enumerate(rows):
+        tokens = (row["tail"] or row["pending"]) if fed is None else fed.row(k).tolist() + row["pending"]
+        counts = [(token, n, 0) for token, n in row["prompt"]] + [(token, 0, n) for token, n in row["output"]]
+        renamed = {"unfed": len(row["pending"]), "prompted_at": row["fed_at"], "finish": row["ended"]}
+        histories.append(
+            _history(row | renamed | {"is_whole": slots[k] is None, "rule_needs_all": False}, tokens, counts)
+        )
+    return histories
+
+
+def load(path: str | os.PathLike[str], signature: Signature, fingerprint: Fingerprint) -> SavedState:
     name = os.fspath(path)
     description, tensors, version = container.load(path, "state")
-    if not isinstance(description, dict) or description.get("model") != _model_identity(core, version):
+    if not isinstance(description, dict) or description.get("model") != fingerprint(version):
         raise ValueError(f"{name} is the state of another model, or of other weights")
     with container.malformed(name, "cannot be restored"):
-        progress = [*map(_row_from_json, description["rows"])]
-        columns = [_split(f"input.{k}", tensors) for k in range(len(core.signature.inputs))]
-        inputs = core.inputs(columns) if columns else without_inputs(len(progress))
-        require(len(inputs) == len(progress), "the inputs have another number of rows")
-        origin: Slots | None = None
-        if with_slots := description["with_slots"]:
-            assert core.plan is not None
-            origin = [None] * len(progress)
-            slots = [_split(f"slot.{k}", tensors) for k in range(len(core.plan.slots))]
-            for k, row in enumerate(with_slots):
-                origin[whole(row)] = [column[k] for column in slots]
-        bank = Bank.start(core, inputs, origin)
-        if "fed" in tensors:
-            fed = Ragged(tensors["fed"], tensors["fed.offsets"])
-            require(len(fed.offsets) == len(progress) + 1, "the tokens have another number of rows")
-            bank = bank.feed(Ragged.of([fed.row(k) for k in range(len(progress))]), "the saved tokens")
-        torch = sys.modules.get("torch") if description["torch"] else None
-        return bank, progress, torch and torch.device("cpu")
+        rows = description["rows"]
+        slots: list[Slots] = [None] * len(rows)
+        names = itertools.takewhile(tensors.__contains__, (f"slot.{k}" for k in itertools.count()))
+        by_slot = [_split(slot, tensors) for slot in names]
+        for k, row in enumerate(description["with_slots"]):
+            slots[whole(row)] = [values[k] for values in by_slot]
+        histories = (
+            _histories_of_version1(rows, tensors, slots) if version == 1 else _histories(rows, tensors)
+        )
+        histories = [
+            h._replace(unfed=len(h.tokens)) if saved is None else h for h, saved in zip(histories, slots)
+        ]
+        after_space = frozenset(
+            row for row in map(whole, description.get("after_space", ())) if row < len(rows)
+        )
+        columns = [_split(f"input.{k}", tensors) for k in range(len(signature.inputs))]
+        return SavedState(columns, histories, slots, after_space, bool(description["torch"]))

@@ -8,8 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from .._api.core import Core
 from .._plan.graph import Plan, ordered
+from .._runtime import CompiledModel
 from .._signature import InputSpec
 from ._job import Request, UsageError, brief
 
@@ -25,7 +25,7 @@ def _table_rows(plan: Plan, index: int) -> int | None:
     return min((len(table["value"]) for table in tables), default=None)
 
 
-def random_request(core: Core, rows: int, length: int, random: np.random.Generator) -> Request:
+def random_request(core: CompiledModel, rows: int, length: int, random: np.random.Generator) -> Request:
     assert core.plan is not None
     inputs = []
     for index, spec in enumerate(core.signature.inputs):
@@ -45,7 +45,7 @@ def random_request(core: Core, rows: int, length: int, random: np.random.Generat
     )
 
 
-def from_example(core: Core, example: Sequence[Any], prompt: Any) -> Request:
+def from_example(core: CompiledModel, example: Sequence[Any], prompt: Any) -> Request:
     def array(value: Any, name: str, dtype: str) -> np.ndarray:
         try:
             plain = value.detach().cpu() if hasattr(value, "detach") else value
@@ -58,7 +58,7 @@ def from_example(core: Core, example: Sequence[Any], prompt: Any) -> Request:
         names = ", ".join(spec.name for spec in specs) or "none"
         raise UsageError(f"the model takes {len(specs)} input(s) ({names}), but {len(example)} were given")
     inputs = tuple(array(x, s.name, "float32" if s.is_float else s.dtype) for x, s in zip(example, specs))
-    if not len(core.inputs(inputs)):
+    if not len(core.read(inputs)[0]):
         raise UsageError("the inputs have no rows")
     if prompt is not None:
         prompt = np.atleast_2d(array(prompt, "prompt", "int64"))
@@ -69,7 +69,7 @@ def from_example(core: Core, example: Sequence[Any], prompt: Any) -> Request:
     return Request(inputs, prompt)
 
 
-def from_file(core: Core, path: str) -> Request:
+def from_file(core: CompiledModel, path: str) -> Request:
     try:
         if not zipfile.is_zipfile(path):
             raise ValueError("it is not a file from numpy.savez")
@@ -84,13 +84,13 @@ def from_file(core: Core, path: str) -> Request:
     )
 
 
-def length_of(core: Core, request: Request) -> int:
+def length_of(core: CompiledModel, request: Request) -> int:
     """Of the first input that has one, else of the prompt. 0 where nothing has."""
     lengths = [x.shape[1] for x, spec in zip(request.inputs, core.signature.inputs) if _has_length(spec)]
     return lengths[0] if lengths else 0 if request.prompt is None else request.prompt.shape[1]
 
 
-def resized(core: Core, example: Request, first_row: int, rows: int, length: int) -> Request:
+def resized(core: CompiledModel, example: Request, first_row: int, rows: int, length: int) -> Request:
     """The example, with its rows and positions repeated or cut."""
     old, specs = length_of(core, example), core.signature.inputs
 

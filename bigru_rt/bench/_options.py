@@ -11,7 +11,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from .._backends.native import default_threads
+from .._runtime import default_threads
 from ._job import UsageError
 from ._sources import SHAPES, require_known
 

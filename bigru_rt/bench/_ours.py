@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 from typing import Any
 
-from .._api.entry_points import compile, compile_forward, load
+from .. import compile, compile_forward, load
 from ._job import Job, Request
 from ._sources import pieces_of
 
@@ -13,7 +13,7 @@ from ._sources import pieces_of
 class OurRunner:
     def __init__(self, model: Any) -> None:
         self.model = model
-        self._endless = {"eos_id": ()} if model._core.signature.eos_ids else {}
+        self._endless = {"eos_id": ()} if model._model.signature.eos_ids else {}
 
     def activate(self) -> None:
         pass

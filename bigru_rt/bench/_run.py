@@ -115,7 +115,7 @@ def _measure(subject: Subject, job: Job, case: Case, options: Options, folder: P
         entrant.result.timing = timing
         if timing and isinstance(entrant.runner, OurRunner):
             entrant.result.shares = shares(entrant.runner, job, timing)
-            for reason in entrant.runner.model._core.fallbacks:
+            for reason in entrant.runner.model._model.engine.reasons:
                 case.note(f"{entrant.result.label} fell back: {reason}")
     if options.tails:
         say(f"{title}: timing beside a busy process")

@@ -4,11 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
 
-from .._api.core import Core
-from .._backends.native import NativeEngine, measure_limits
 from .._plan.graph import Node, Plan
 from .._plan.ops import concrete
 from .._plan.sizes import evaluate
+from .._runtime import CompiledModel, NativeEngine, measure_limits
 from ._job import Job
 from ._ours import OurRunner
 from ._results import Shares, Timing
@@ -28,8 +27,8 @@ def flops_of_row(plan: Plan, symbols: Sequence[int], steps: int) -> int:
     return total(plan.start_nodes) + (steps * total(plan.step_nodes(plan.step.roots)) if plan.step else 0)
 
 
-def _symbols(core: Core, plan: Plan, job: Job) -> list[int]:
-    given = core.inputs(job.requests[0].inputs).symbols[0].tolist()
+def _symbols(core: CompiledModel, plan: Plan, job: Job) -> list[int]:
+    given = core.read(job.requests[0].inputs)[0].symbols[0].tolist()
     return given + [job.length] * (plan.symbols - len(given))  # those read from a tensor are packing lengths
 
 
@@ -42,10 +41,14 @@ def _step_bytes(engine: NativeEngine, runner: OurRunner, job: Job) -> int:
 
 
 def shares(runner: OurRunner, job: Job, timing: Timing) -> Shares | None:
-    core: Core = runner.model._core
-    if core.plan is None or core.placement is None or not isinstance(core.placement.engine, NativeEngine):
+    core: CompiledModel = runner.model._model
+    if (
+        core.plan is None
+        or core.engine.placement is None
+        or not isinstance(core.engine.placement.engine, NativeEngine)
+    ):
         return None
-    plan, engine, symbols = core.plan, core.placement.engine, _symbols(core, core.plan, job)
+    plan, engine, symbols = core.plan, core.engine.placement.engine, _symbols(core, core.plan, job)
     if job.new_tokens:
         working_set = read = _step_bytes(engine, runner, job)
         milliseconds = timing.fused_step_ms
@@ -54,7 +57,7 @@ def shares(runner: OurRunner, job: Job, timing: Timing) -> Shares | None:
         sizes = [node.inputs[2]["value"].size * _WEIGHT_BYTES[engine.precision] for node in layers]
         read = sum(size * concrete(node.shape, symbols)[-2] for size, node in zip(sizes, layers))
         working_set, milliseconds = max(sizes, default=0), timing.request_ms
-    read *= sum(1 for _ in core.inputs(job.requests[0].inputs).chunks(core.placement.chunk_rows))
+    read *= sum(1 for _ in core.read(job.requests[0].inputs)[0].chunks(core.engine.placement.chunk_rows))
     steps = job.new_tokens and job.new_tokens + len(job.prefix(job.requests[0])) - 1
     flops = job.rows * flops_of_row(plan, symbols, steps)
     settle()

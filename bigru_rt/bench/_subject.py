@@ -11,10 +11,9 @@ from typing import Any
 import numpy as np
 import torch
 
-from .._api.core import Core
-from .._api.entry_points import load
+from .. import load
 from .._errors import FallbackWarning
-from .._files.model_file import why_unsavable
+from .._runtime import CompiledModel
 from . import _inputs, _ours
 from ._eager import Eager, modules_of
 from ._job import Job, Opener, Request, UsageError, brief
@@ -40,7 +39,7 @@ class _PlanInPyTorch(Stepper):
     def step(self, tokens: np.ndarray, state: Any) -> tuple[np.ndarray, Any]:
         scores = state.step(tokens)
         with np.errstate(divide="ignore"):
-            return np.log(scores) if self._model._core.signature.scores == "probabilities" else scores, state
+            return np.log(scores) if self._model._model.signature.scores == "probabilities" else scores, state
 
 
 class Subject:
@@ -60,7 +59,7 @@ class Subject:
     def _prepare(self, inputs_file: str | None, folder: Path) -> None:
         pieces = self.pieces
         model = _ours.compiled(pieces, device="cpu") if pieces else load(self.name, device="cpu")
-        self.core: Core = model._core
+        self.core: CompiledModel = model._model
         if inputs_file:
             self._example = _inputs.from_file(self.core, inputs_file)
         elif pieces and self.name not in SHAPES:
@@ -73,7 +72,7 @@ class Subject:
         modules_of(pieces, example.row(0).inputs)
         self.reference = Eager(pieces, threads=1)
         plan = self.core.plan
-        if plan is None or why_unsavable(self.core) or any(node.op == "guard" for node in plan.nodes):
+        if plan is None or self.core.why_unsavable() or any(node.op == "guard" for node in plan.nodes):
             self._open = partial(_ours.open_source, self.name)  # it may need its code
         else:
             model.save(folder / "model.bigru")

@@ -9,8 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from .._api.engines import one_of
-from .._api.settings import count
+from .._runtime import count, one_of
 
 
 @dataclass

@@ -11,19 +11,13 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from .._api import settings
-from .._api.bank import Bank
-from .._api.core import Core
-from .._api.engines import one_of
-from .._api.runtime import decode
-from .._api.sampling import draw
-from .._backends.interface import Legacy, Ragged, Request
 from .._capture.aliases import to_array
 from .._capture.own_loop import OwnLoop
 from .._capture.probes import Row
 from .._capture.user_model import ForwardPass
 from .._capture.verify import TOLERANCE, relative_error
 from .._errors import StrictError
+from .._runtime import Batch, CompiledModel, Legacy, Ragged, count, draw, one_of, parse_settings, seen_tokens
 from .._signature import Signature
 from ._cache import Form, compiled
 from ._context_window import ContextWindowManager
@@ -48,12 +42,18 @@ def _model_logits(model: nn.Module, media: tuple[str, ...], a: Tensor, b: Tensor
     return logits[:, -1] if logits.dim() == 3 else logits
 
 
-def _other_logits(loop: Callable[..., Tensor], core: Core, row: Row) -> str | None:
+def _first_scores(decoder: CompiledModel, batch: Batch) -> np.ndarray:
+    session = decoder.engine.prefill(batch)
+    session.append(Ragged.of([[decoder.signature.bos_id]]), "bos_id")
+    return session.scores()
+
+
+def _other_logits(loop: Callable[..., Tensor], decoder: CompiledModel, row: Row) -> str | None:
     """The plan has the scores that the generator's loop chooses by. They must be those that it returns."""
     with torch.no_grad():
         returned = loop(*row, max_len=1)[0, -1].float().log_softmax(-1)
     try:
-        scores = Bank.start(core, core.inputs(row)).step(np.array([core.signature.bos_id]))[1]
+        scores = _first_scores(decoder, decoder.read(row)[0])
     except StrictError:
         return None
     error = relative_error(to_array(torch.from_numpy(scores[0]).log_softmax(-1)), to_array(returned))
@@ -70,8 +70,8 @@ class _Job:
         self, tokenizer: Any, given: dict[str, Any], device: Any, trim: Callable[[np.ndarray], np.ndarray]
     ):
         self.bos_id, self.eos_id, self.pad_id = tokenizer.bos_id, tokenizer.eos_id, tokenizer.pad_id
-        self.table, self.device, self.trim = settings.table(given, 1), device, trim
-        self.request = Request(settings.seeded(self.table, None, 1)[0].copy())
+        self.device, self.trim = device, trim
+        self.request, self.most_tokens = parse_settings(given, 1)
         self.request.settings["flags"] = Legacy.TOP_K_KEEPS_TIES | Legacy.TOP_P_MUST_EXCEED
         self.vocabulary = 0
 
@@ -82,12 +82,11 @@ class _Job:
     def token_by_token(self, logits_after: Callable[[list[int]], np.ndarray]) -> Drawn:
         tokens: list[int] = []
         kept = 0
-        while len(tokens) < self.table.most_tokens and tokens[-1:] != [self.eos_id]:
+        while len(tokens) < self.most_tokens and tokens[-1:] != [self.eos_id]:
             logits = logits_after(tokens)
             self.vocabulary = logits.shape[1]
             self.request.settings["position"] = len(tokens)
-            if self.table.penalises:
-                self.request.seen = settings.seen_tokens(Ragged.of([tokens]), "in_output", self.vocabulary)
+            self.request.seen = seen_tokens(Ragged.of([tokens]), "in_output", self.vocabulary)
             token, kept = (int(each[0]) for each in draw(logits, self.request))
             tokens.append(token)
         return tokens, kept
@@ -127,11 +126,11 @@ class _Job:
         if form.core is not None:
             self.vocabulary = form.core.signature.vocabulary
             eos = [self.eos_id] * (self.eos_id is not None and 0 <= self.eos_id < self.vocabulary)
-            request = replace(self.request, prefix=form.core.bos, eos=np.array(eos, np.int64))
-            inputs = form.core.read(sources, form.core.limits)
+            request = replace(self.request, bos_id=form.core.signature.bos_id, eos=eos)
+            inputs, _ = form.core.reader.read(sources, form.core.limits)
             try:
                 if inputs.misfit is None:
-                    decoded = decode(form.core, inputs, request)
+                    decoded = form.core.engine.generate(inputs, request)
                     return decoded.tokens[0].tolist(), int(decoded.kept[0])
             except StrictError:
                 pass
@@ -153,10 +152,10 @@ class _Job:
         def first_logits(said: list[int]) -> np.ndarray:
             sources = self.window(prompts, said)
             if (core := form.core) is not None:
-                inputs = core.read(sources, core.limits)
+                inputs, _ = core.reader.read(sources, core.limits)
                 try:
                     if inputs.misfit is None:
-                        return Bank.start(core, inputs).step(np.array([core.signature.bos_id]))[1]
+                        return _first_scores(core, inputs)
                 except StrictError:
                     pass
                 form.tell("inputs on which the generator takes another path than the recorded one")
@@ -205,9 +204,7 @@ def generate_with_sampling(
     one_of("decoding", decoding, ("incremental", "window"))
     if evict and not isinstance(context_window, ContextWindowManager):
         raise ValueError("evict=True needs a ContextWindowManager as context_window")
-    width = settings.count(
-        "max_window", getattr(getattr(context_window, "config", None), "max_window", _USUAL_WINDOW)
-    )
+    width = count("max_window", getattr(getattr(context_window, "config", None), "max_window", _USUAL_WINDOW))
 
     def trim(ids: np.ndarray) -> np.ndarray:
         return ids[:, context_window._kept(ids.shape[1])] if evict and context_window else ids[:, -width:]

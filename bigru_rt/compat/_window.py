@@ -8,7 +8,6 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from .._api.forward import row_outputs
 from .._capture.aliases import to_array
 from .._errors import StrictError
 from ._cache import Form
@@ -30,10 +29,10 @@ def window_logits(
 ) -> np.ndarray:
     """float32 [rows, vocab]."""
     if form.core is not None:
-        given = form.core.read(inputs, form.core.limits)
+        given, _ = form.core.reader.read(inputs, form.core.limits)
         try:
             if given.misfit is None:
-                return np.asarray(row_outputs(form.core, given)[0], np.float32).reshape(len(given), -1)
+                return np.asarray(form.core.engine.forward(given)[0], np.float32).reshape(len(given), -1)
             reason = "inputs of another shape than the first call's"
         except StrictError:
             reason = "inputs on which the model takes another path than the recorded one"

@@ -3,8 +3,7 @@
 from pathlib import Path
 from typing import Any
 
-from .._api.entry_points import load
-from .._api.runtime import Runtime
+from .. import Runtime, load
 
 __all__ = ["pronouncer"]
 

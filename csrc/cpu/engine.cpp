@@ -9,12 +9,12 @@ void Workspace::trim() {
   constexpr Index kMostBytes = 64 << 20;
   Index bytes = static_cast<Index>(product_rows.capacity() * sizeof(ProductRow));
   for (const Storage<float>& block : scratch) bytes += block.bytes();
-  for (const Row& row : rows) bytes += row.state.bytes() + (row.kept ? row.kept->bytes() : 0);
+  for (const Row& row : spare_rows) bytes += row.state.bytes() + (row.kept ? row.kept->bytes() : 0);
   for (const Storage<char>& block : patch_scratch) bytes += block.bytes();
   if (bytes <= kMostBytes) return;
   patch_scratch.clear();
   scratch.clear();
-  rows.clear();
+  spare_rows.clear();
   product_rows = std::vector<ProductRow>();
 }
 

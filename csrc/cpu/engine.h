@@ -43,7 +43,7 @@ struct Workspace {
   std::vector<Storage<float>> scratch;       // for each row of a chunk
   std::vector<Storage<char>> patch_scratch;  // for each thread
   std::vector<Sampler> samplers;             // for each thread
-  std::vector<Row> rows;                     // of generate()
+  std::vector<Row> spare_rows;               // of finished sequences, for their memory
   std::vector<Row*> chunk, group;
   std::vector<ProductRow> product_rows;
   std::vector<RecurrentSequence> sequences;

@@ -34,8 +34,7 @@ float* Executor::scratch(Index position, Index floats, Index keep) {
   return workspace->scratch[position].data() + stagger;
 }
 
-// Gives the row the layout for these symbols and the memory for it, keeping what the start has computed.
-void Executor::adopt_layout(Row& row, std::span<const Index> symbols, Index position) {
+const std::shared_ptr<const Layout>& Executor::layout_for(std::span<const Index> symbols) {
   constexpr std::size_t kMostLayouts = 256;
   auto& layouts = workspace->layouts;
   workspace->symbols.assign(symbols.begin(), symbols.end());
@@ -44,7 +43,26 @@ void Executor::adopt_layout(Row& row, std::span<const Index> symbols, Index posi
     if (layouts.size() >= kMostLayouts) layouts.clear();
     known = layouts.emplace(workspace->symbols, std::make_shared<const Layout>(program, symbols)).first;
   }
-  const std::shared_ptr<const Layout> before = std::exchange(row.layout, known->second);
+  return known->second;
+}
+
+double Executor::prefill_work(std::span<const Index> symbols) {
+  const Layout& layout = *layout_for(symbols);
+  double work = 0;
+  for (Index i = 0; i < std::ssize(program.section(Phase::Start).instructions); ++i) {
+    const Resolved& resolved = layout.instructions[i];
+    // What waits for a size from a tensor is unknown, and is taken to read its weights at each position.
+    const Index positions = symbols.empty() ? 1 : std::ranges::max(symbols);
+    const Index vectors = resolved.fits && !resolved.views.empty() ? resolved.views[0].vectors : positions;
+    work += static_cast<double>(vectors) * static_cast<double>(engine.weights()[i].bytes / 4);
+    if (resolved.fits) work += static_cast<double>(resolved.parts) * static_cast<double>(resolved.part_work);
+  }
+  return work;
+}
+
+// Gives the row the layout for these symbols and the memory for it, keeping what the start has computed.
+void Executor::adopt_layout(Row& row, std::span<const Index> symbols, Index position) {
+  const std::shared_ptr<const Layout> before = std::exchange(row.layout, layout_for(symbols));
   const auto used = [&](Space space) {
     return before ? std::min(before->floats(space), row.layout->floats(space)) : 0;
   };
@@ -57,6 +75,7 @@ void Executor::adopt_layout(Row& row, std::span<const Index> symbols, Index posi
 void Executor::begin_row(Row& row, Batch& batch, Index position) {
   const std::span<const Index> symbols(batch.symbols, program.input_symbols);
   batch.symbols += program.input_symbols;
+  --batch.rows;
   row.layout.reset();
   row.fault = {};
   row.fed = row.reported = false;
@@ -74,23 +93,23 @@ void Executor::begin_row(Row& row, Batch& batch, Index position) {
   }
 }
 
-void Executor::prefill(std::span<Row> rows, Batch& batch) {
+void Executor::prefill(Rows rows, std::span<Batch> batches) {
   constexpr Index kChunkFloats = 8 << 20;
-  require(std::ssize(rows) <= batch.rows, "the batch has too few rows");
-  batch.rows -= std::ssize(rows);
   std::vector<Row*>& chunk = workspace->chunk;
   for (auto row = rows.begin(); row != rows.end();) {
     // Ragged rows would otherwise grow every block to the size of the longest.
     Index held = 0;
     for (const Storage<float>& block : workspace->scratch) held += block.capacity();
-    if (held > 4 * kChunkFloats + 2 * (row == rows.begin() ? 0 : row[-1].layout->floats(Space::Start)))
+    if (held > 4 * kChunkFloats + 2 * (row == rows.begin() ? 0 : row[-1]->layout->floats(Space::Start)))
       workspace->scratch.clear();
     chunk.clear();
     for (Index floats = 0; row != rows.end() && std::ssize(chunk) < kChunkRows && floats < kChunkFloats;
          ++row) {
-      begin_row(*row, batch, std::ssize(chunk));
-      chunk.push_back(&*row);
-      floats += row->layout->floats(Space::Start);
+      while (!batches.empty() && batches.front().rows == 0) batches = batches.subspan(1);
+      require(!batches.empty(), "the batch has too few rows");
+      begin_row(**row, batches.front(), std::ssize(chunk));
+      chunk.push_back(*row);
+      floats += (*row)->layout->floats(Space::Start);
     }
     run(program.section(Phase::Start), ~0u, chunk);
   }
@@ -106,7 +125,6 @@ void Executor::step(Rows rows, unsigned roles) {
       Row& row = *rows[position];
       if (!row.alive() || phase_of(row) != phase) continue;
       row.space(Space::Step) = scratch(position, row.layout->floats(Space::Step), 0);
-      row.space(Space::Token) = &row.token;
       group.push_back(&row);
     }
     if (!group.empty()) run(program.section(phase), roles | bit(Role::Feed), group);
@@ -114,7 +132,9 @@ void Executor::step(Rows rows, unsigned roles) {
 }
 
 std::span<const float> Executor::result(const Row& row, Role role) const {
-  const View& view = row.layout->exposed(program.section(phase_of(row)), role)[0];
+  const Section& section = program.section(phase_of(row));
+  require(section.exposed[static_cast<int>(role)] >= 0, "the step does not give this value");
+  const View& view = row.layout->exposed(section, role)[0];
   return {row.at(view), static_cast<std::size_t>(view.count())};
 }
 
@@ -213,7 +233,7 @@ void Executor::bind(Row& row, const Resolved& resolved, Index position) {
 void Executor::call_host(Row& row, const Instruction& instruction, const Resolved& resolved) {
   std::vector<Host::Tensor> tensors;
   for (const View& view : resolved.views) tensors.push_back({row.at(view), view.shape()});
-  if (!pool.call_host(instruction.argument, tensors, row.layout->symbols))
+  if (!pool.call_out([&] { return pool.host().call(instruction.argument, tensors, row.layout->symbols); }))
     row.fault = {Cause::Guard, instruction.label.c_str()};
 }
 

@@ -22,10 +22,12 @@ class Executor {
   Executor(const Engine& engine, Host& host);
   ~Executor();
 
-  // Runs the start on the batch's next rows, and takes them off it.
-  void prefill(std::span<Row> rows, Batch& batch);
+  // Runs the start on the batches' next rows, and takes them off the batches.
+  void prefill(std::span<Row* const> rows, std::span<Batch> batches);
+  // About how long the start of a row with these input symbols takes, as ThreadPool counts work.
+  double prefill_work(std::span<const Index> symbols);
 
-  // Runs what these roles need, on each row's `token`. Read the results, then call Row::advance.
+  // Runs what these roles need, on each row's input. Read the results, then call Row::advance.
   void step(std::span<Row* const> rows, unsigned roles);
 
   Phase phase_of(const Row& row) const {
@@ -50,6 +52,7 @@ class Executor {
   using Rows = std::span<Row* const>;
 
   void begin_row(Row& row, Batch& batch, Index position);
+  const std::shared_ptr<const Layout>& layout_for(std::span<const Index> symbols);
   void adopt_layout(Row& row, std::span<const Index> symbols, Index position);
   float* scratch(Index position, Index floats, Index keep);
 

@@ -19,19 +19,13 @@ struct Fault {
   Index size = 0;
 };
 
-struct RowFault {
-  Index row;
-  Fault fault;
-};
-
 inline bool is_index(float index, Index size) { return index >= 0 && index < static_cast<double>(size); }
 
 struct Row {
   std::shared_ptr<const Layout> layout;
   std::shared_ptr<Storage<float>> kept;
-  Storage<float> state;  // both State and Next
+  Storage<float> state;  // State, Next and Input
   std::array<float*, kSpaces> spaces{};
-  float token = 0;
   bool fed = false;
   bool reported = false;  // its fault has been returned
   Fault fault;
@@ -39,6 +33,10 @@ struct Row {
   bool alive() const { return fault.cause == Cause::None; }
   float*& space(Space which) { return spaces[static_cast<int>(which)]; }
   Index state_floats() const { return std::max(layout->floats(Space::State), layout->floats(Space::Next)); }
+  // A decoder is given its token even if it does not read it.
+  Index input_floats() const { return std::max<Index>(layout->floats(Space::Input), 1); }
+  // What the next step reads: a token's id, or a frame.
+  std::span<float> input() { return {space(Space::Input), static_cast<std::size_t>(input_floats())}; }
 
   float* at(const View& view) const {
     // Validation has shown that no instruction writes a constant.
@@ -55,9 +53,10 @@ struct Row {
 
   // Sizes the state for the layout. Its contents are unspecified.
   void place_state() {
-    state.reserve(2 * state_floats());
+    state.reserve(2 * state_floats() + input_floats());
     space(Space::State) = state.data();
     space(Space::Next) = state.data() + state_floats();
+    space(Space::Input) = state.data() + 2 * state_floats();
   }
 
   // Becomes an independent copy, in the memory that it already has where that is enough.
@@ -79,13 +78,5 @@ struct Row {
     fed = true;
   }
 };
-
-// Appends the faults that have not been returned before; rows[0] is row number `first`.
-inline void report_faults(std::span<Row> rows, Index first, std::vector<RowFault>& faults) {
-  for (Row& row : rows) {
-    if (!row.alive() && !row.reported) faults.push_back({first + (&row - rows.data()), row.fault});
-    row.reported = !row.alive();
-  }
-}
 
 }  // namespace bigru

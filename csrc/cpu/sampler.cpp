@@ -189,16 +189,12 @@ Draw Sampler::choose(const float* values, Index n, Index top_k, const Settings& 
   return {pick(values, n, settings), kept};
 }
 
-const float* Sampler::adjusted(const float* logits, Index n, const Rules& rules) {
-  if (!rules.adjusts()) return logits;
-  std::copy_n(logits, n, adjusted_.data());
-  rules.adjust(adjusted_.data());
-  return adjusted_.data();
-}
-
 Draw Sampler::draw(const float* logits, Index n, const Rules& rules) {
-  const Index top_k = rules.settings().top_k;
-  return choose(adjusted(logits, n, rules), n, top_k < n ? top_k : 0, rules.settings());
+  if (!rules.adjusts() && !rules.bans()) return choose(logits, n, rules.settings());
+  float* own = copy(logits, n);
+  rules.adjust(own);
+  rules.ban(own);
+  return choose(own, n, rules.settings());
 }
 
 }  // namespace bigru

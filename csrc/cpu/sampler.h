@@ -2,7 +2,7 @@
 #pragma once
 
 #include "cpu/row.h"
-#include "session/request.h"
+#include "session/rules.h"
 
 namespace bigru {
 
@@ -61,10 +61,16 @@ class alignas(128) Sampler {
 
   Draw draw(const float* logits, Index n, const Rules& rules);
 
-  // The logits after bias, bans and penalties; valid until the next call.
-  const float* adjusted(const float* logits, Index n, const Rules& rules);
+  // A copy to change, valid until the next copy or draw.
+  float* copy(const float* logits, Index n) {
+    std::copy_n(logits, n, adjusted_.data());
+    return adjusted_.data();
+  }
   // Draws from adjusted values, returning a place among them. `top_k` is 0 for all.
   Draw choose(const float* values, Index n, Index top_k, const Settings& settings);
+  Draw choose(const float* values, Index n, const Settings& settings) {
+    return choose(values, n, settings.top_k < n ? settings.top_k : 0, settings);
+  }
   // Like floor_of_best, but more values may reach it: few, if n is at least 32 k and 512.
   float rough_floor(const float* values, Index n, Index k);
   // Puts the k best values above -inf in `best`, and returns their number, or -1 for a NaN.

@@ -104,10 +104,12 @@ Draw Screen::draw(Sampler& sampler, const ProductRow& row, const Rules& rules, I
   const Index k = rules.settings().greedy() ? 1 : rules.settings().top_k;
   Candidates &likely = sampler.spare[0], &rivals = sampler.spare[1];
   rules.adjust(row.out);
+  rules.ban(row.out);  // a bound of -inf is never rescored
   const float high = sampler.rough_floor(row.out, width_, k);
   if (std::isnan(high)) {  // there is no bound, as when an activation is huge or not finite
     std::iota(rivals.ids.data(), rivals.ids.data() + width_, 0);
     rescore(row, rules, rivals, extra = width_);
+    rules.ban(rivals.values.data());
     return sampler.choose(rivals.values.data(), width_, k, rules.settings());
   }
   Index found = kernels_.collect(row.out, width_, high, INFINITY, likely.ids.data());

@@ -182,17 +182,8 @@ void ThreadPool::poll() {
   unchecked_ = 0;
   const Index time = now();
   if (next_poll_ && time < next_poll_) return;
-  if (next_poll_) {
-    const FloatMode callers(mode_.outer());
-    host_.check_interrupt();
-  }
+  if (next_poll_) call_out([&] { host_.check_interrupt(); });
   next_poll_ = now() + kPollEvery;
-}
-
-bool ThreadPool::call_host(Index function, std::span<const Host::Tensor> tensors,
-                           std::span<const Index> symbols) {
-  const FloatMode callers(mode_.outer());
-  return host_.call(function, tensors, symbols);
 }
 
 }  // namespace bigru

@@ -47,6 +47,7 @@ class ThreadPool {
   ThreadPool& operator=(const ThreadPool&) = delete;
 
   int threads() const { return threads_; }
+  Host& host() const { return host_; }
 
   // How many slices this much work is worth.
   int slices(Index work, Index most) const {
@@ -86,7 +87,12 @@ class ThreadPool {
     if (unchecked_ > kRound / 32) poll();
   }
 
-  bool call_host(Index function, std::span<const Host::Tensor> tensors, std::span<const Index> symbols);
+  // Returns call(), run with the floating-point settings of the program around the engine.
+  template <class Call>
+  auto call_out(const Call& call) {
+    const FloatMode callers(mode_.outer());
+    return call();
+  }
 
  private:
   void fork(int slices, void (*call)(const void*, int), const void* task, std::size_t bytes);

@@ -53,7 +53,7 @@ struct GatesArguments {
 // Settings, Legacy, Finish and Cause are those of bigru_rt/_backends/interface.py.
 struct Settings {
   std::uint64_t seed, stream;
-  Index position, max_new_tokens, min_new_tokens, top_k;
+  Index position, max_new_tokens, min_new_tokens, top_k, no_repeat_ngram_size;
   double top_p;
   float min_p, temperature, repetition_penalty, presence_penalty, frequency_penalty;
   std::uint32_t flags;
@@ -74,7 +74,7 @@ struct Record {
   std::int32_t tokens[kWindow];   // draw i is at i % kWindow
   float logprobs[kWindow];
 };
-static_assert(sizeof(Settings) == 80 && sizeof(Record) == 384);
+static_assert(sizeof(Settings) == 88 && sizeof(Record) == 392);
 
 struct Counts {
   std::int32_t in_prompt, in_output;

@@ -55,8 +55,10 @@ Layout::Layout(const Program& program, std::span<const Index> known) : symbols(k
   for (const auto& [space, size] : program.buffers) {
     if (space == Space::Constant) {
       extents.push_back({space, program.constants[size].data, 0, program.constants[size].size()});
-    } else if (space == Space::Token) {
-      extents.push_back({space, nullptr, 0, 1});
+    } else if (space == Space::Input) {  // the first step and the others each have a name for it
+      Index& total = totals[static_cast<int>(space)];
+      extents.push_back({space, nullptr, 0, std::clamp<Index>(values[size].integer, 0, kMostElements)});
+      total = std::max(total, extents.back().size);
     } else {
       Index& total = totals[static_cast<int>(space)];
       const bool sane =

@@ -67,6 +67,7 @@ constexpr OpDefinition kExpose{
     [](const Signature& s) {
       if (s.phase == Phase::Start)
         return at_most(s.argument, Role::Slots) && Role(s.argument) >= Role::Inputs;
+      if (s.argument == Index(Role::Outputs)) return s.operands == 1;
       return s.operands == 1 && at_most(s.argument, Role::Attention) && Role(s.argument) != Role::Feed;
     },
     [](const Fitting& v) {

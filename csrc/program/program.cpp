@@ -45,7 +45,7 @@ void check_operand(const Program& program, const Operand& operand, Phase phase, 
   const Space space = program.buffers[operand.buffer].space;
   const bool of_step = space == Space::Step || space == Space::Next;
   if (phase == Phase::Start) {
-    expect(!of_step && space != Space::Token, "the start uses a step's buffer");
+    expect(!of_step && space != Space::Input, "the start uses a step's buffer");
     expect(!written || space != Space::Constant, "a constant is written");
   } else {
     expect(space != Space::Start, "a step uses the start's scratch");
@@ -115,6 +115,8 @@ void check_section(const Program& program, Section& section, Phase phase) {
   if (phase == Phase::Start) {
     expect(bound == program.symbols, "a symbol is never bound");
     expect(exposes(Role::Inputs, Role::Outputs, Role::Slots), "the start lacks inputs, outputs or slots");
+  } else if (!section.instructions.empty() && program.vocabulary == 0) {
+    expect(exposes(Role::Outputs), "a step gives neither scores nor an output");
   } else if (!section.instructions.empty()) {
     expect(exposes(Role::Scores, Role::Logits, Role::Ranking), "a step lacks its scores");
     expect(program.vocabulary >= 1 && program.vocabulary <= kMaxExact, "bad size of vocabulary");
@@ -133,7 +135,7 @@ void Program::validate() {
   expect(input_symbols >= 0 && input_symbols <= symbols, "bad number of symbols");
   check_expressions(*this);
   for (const Buffer& buffer : buffers) {
-    expect(at_most(static_cast<Index>(buffer.space), Space::Token), "unknown space");
+    expect(at_most(static_cast<Index>(buffer.space), Space::Input), "unknown space");
     expect(
         buffer.space == Space::Constant ? indexes(buffer.size, constants) : indexes(buffer.size, expressions),
         "a buffer has no size");

@@ -20,7 +20,7 @@ enum class Space {
   Step,      // scratch of one step
   State,     // the slots
   Next,      // the slots' next values; trades places with State after each step
-  Token,
+  Input,     // what one step is given: a token's id, or a frame
 };
 constexpr int kSpaces = 7;
 

@@ -2,41 +2,10 @@
 
 #include <pybind11/stl.h>
 
-#include <cstdio>
+#include <ranges>
 
 namespace bigru::bindings {
 namespace {
-
-// Looks an attribute up by an interned name, made once for each use of the macro.
-#define BIGRU_FIELD(object, name)                                       \
-  [&] {                                                                 \
-    static PyObject* const interned = PyUnicode_InternFromString(name); \
-    return py::getattr(object, interned);                               \
-  }()
-
-// From an array of integers, of floats, or of records that are laid out as T is.
-template <class T>
-std::vector<T> read_vector(py::handle object) {
-  if (object.is_none()) return {};
-  if constexpr (std::is_arithmetic_v<T>) {
-    const Array<T> array = as_array<T>(object);
-    return {array.data(), array.data() + array.size()};
-  } else {
-    py::array array = py::reinterpret_borrow<py::object>(object);
-    if (!(array.flags() & py::array::c_style)) array = py::array::ensure(array, py::array::c_style);
-    require(array && array.itemsize() == sizeof(T) && array.dtype().has_fields(),
-            "an array holds the wrong records");
-    std::vector<T> records(array.size());
-    if (!records.empty()) std::memcpy(static_cast<void*>(records.data()), array.data(), array.nbytes());
-    return records;
-  }
-}
-
-template <class T>
-Ragged<T> read_ragged(py::handle ragged) {
-  if (ragged.is_none()) return {};
-  return {read_vector<T>(BIGRU_FIELD(ragged, "data")), read_vector<Index>(BIGRU_FIELD(ragged, "offsets"))};
-}
 
 template <class Enum>
 Enum read_enum(py::handle object) {
@@ -55,14 +24,6 @@ Instruction read_instruction(const py::tuple& fields) {
   instruction.needed_for = fields[5].cast<unsigned>();
   instruction.label = fields[6].cast<std::string>();
   return instruction;
-}
-
-std::string describe(const Fault& fault) {
-  if (fault.cause != Cause::BadIndex) return fault.label;
-  char text[128];
-  std::snprintf(text, sizeof text, "index %.0f is outside [0, %lld)", fault.index,
-                static_cast<long long>(fault.size));
-  return text;
 }
 
 template <class T>
@@ -84,7 +45,8 @@ Array<T> column(const std::vector<Output>& outputs, Field field) {
   return array;
 }
 
-py::object write_output(const Program& program, std::span<const Row> rows, std::size_t which) {
+py::object write_output(const Program& program, std::span<const Sequence> sequences, std::size_t which) {
+  const auto rows = sequences | std::views::transform(&Sequence::row);
   const auto view = [&](const Row& row) -> const View& {
     return row.layout->exposed(program.section(Phase::Start), Role::Outputs)[which];
   };
@@ -114,20 +76,6 @@ py::object write_output(const Program& program, std::span<const Row> rows, std::
 }
 
 }  // namespace
-
-HeldBatch::HeldBatch(const Program& program, py::handle source)
-    : HeldBatch(program, BIGRU_FIELD(source, "symbols"), BIGRU_FIELD(source, "columns")) {}
-
-HeldBatch::HeldBatch(const Program& program, py::handle given_symbols, py::handle given_columns)
-    : symbols(as_array<Index>(given_symbols)) {
-  require(symbols.ndim() == 2 && symbols.shape(1) == program.input_symbols,
-          "the batch has the wrong symbols");
-  batch = {symbols.shape(0), symbols.data(), {}};
-  for (py::handle item : given_columns) {
-    const Array<float>& column = columns.emplace_back(as_array<float>(item));
-    batch.columns.emplace_back(column.data(), column.size());
-  }
-}
 
 Program read_program(py::handle source, py::list& held) try {
   Program program;
@@ -159,30 +107,10 @@ Program read_program(py::handle source, py::list& held) try {
   throw std::invalid_argument("the program is malformed: a field has the wrong type or is too large");
 }
 
-Ragged<Index> read_tokens(py::handle ragged) { return read_ragged<Index>(ragged); }
-
-Request read_request(py::handle source) {
-  static_assert(sizeof(Settings) == 80 && sizeof(Seen) == 24 && sizeof(Bias) == 16);
-  Request request;
-  request.settings = read_vector<Settings>(BIGRU_FIELD(source, "settings"));
-  request.streams_count_up = BIGRU_FIELD(source, "streams_count_up").cast<bool>();
-  request.seen = read_ragged<Seen>(BIGRU_FIELD(source, "seen"));
-  request.bias = read_ragged<Bias>(BIGRU_FIELD(source, "bias"));
-  request.prefix = read_tokens(BIGRU_FIELD(source, "prefix"));
-  request.stops = read_tokens(BIGRU_FIELD(source, "stops"));
-  request.tail = read_tokens(BIGRU_FIELD(source, "tail"));
-  request.logits = read_vector<float>(BIGRU_FIELD(source, "logits"));
-  request.eos = read_vector<Index>(BIGRU_FIELD(source, "eos"));
-  request.pad_id = BIGRU_FIELD(source, "pad_id").cast<Index>();
-  request.logprobs = BIGRU_FIELD(source, "logprobs").cast<bool>();
-  request.attention = BIGRU_FIELD(source, "attention").cast<bool>();
-  return request;
-}
-
 py::list write_faults(const std::vector<RowFault>& faults) {
   py::list list;
   for (const auto& [row, fault] : faults)
-    list.append(py::make_tuple(row, static_cast<int>(fault.cause), describe(fault)));
+    list.append(py::make_tuple(row, static_cast<int>(fault.cause), fault.label, fault.index, fault.size));
   return list;
 }
 
@@ -205,11 +133,11 @@ py::tuple write_decoded(const std::vector<Output>& outputs, const Request& reque
       column<Index>(outputs, std::mem_fn(&Output::kept)), logprobs, attention, write_faults(faults));
 }
 
-py::list write_outputs(const Program& program, std::span<const Row> rows) {
+py::list write_outputs(const Program& program, std::span<const Sequence> sequences) {
   const Section& start = program.section(Phase::Start);
   py::list outputs;
   for (std::size_t i = 0; i < start.instructions[start.exposed[Index(Role::Outputs)]].operands.size(); ++i)
-    outputs.append(write_output(program, rows, i));
+    outputs.append(write_output(program, sequences, i));
   return outputs;
 }
 

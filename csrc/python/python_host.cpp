@@ -22,27 +22,28 @@ auto or_wait_for_exit(Call call) {
 
 }  // namespace
 
-struct PythonHost::Holding {
-  explicit Holding(PythonHost& host) : host(host) { host.acquire(); }
-  ~Holding() { host.thread_ = PyEval_SaveThread(); }
+WithGil::WithGil() : state_(or_wait_for_exit(PyGILState_Ensure)) {}
 
-  PythonHost& host;
-};
+py::object call_python(py::handle callee, const py::tuple& arguments) {
+  PyObject* result = or_wait_for_exit([&] { return PyObject_CallObject(callee.ptr(), arguments.ptr()); });
+  if (!result) throw py::error_already_set();
+  return py::reinterpret_steal<py::object>(result);
+}
 
-void PythonHost::set_main_thread(unsigned long ident) { main_thread = ident; }
-
-void PythonHost::acquire() noexcept {
+PythonHost::~PythonHost() {
   or_wait_for_exit([&] { PyEval_RestoreThread(thread_); });
 }
 
+void PythonHost::set_main_thread(unsigned long ident) { main_thread = ident; }
+
 void PythonHost::check_interrupt() {
   if (PyThread_get_thread_ident() != main_thread) return;
-  const Holding gil(*this);
+  const WithGil gil;
   if (PyErr_CheckSignals() != 0) throw py::error_already_set();
 }
 
 bool PythonHost::call(Index function, std::span<const Tensor> tensors, std::span<const Index> symbols) {
-  const Holding gil(*this);
+  const WithGil gil;
   // Copies, since the callee may keep them. The result is checked here, so that it cannot overrun.
   py::list operands, numbers;
   for (const Tensor& tensor : tensors.subspan(1)) {
@@ -52,9 +53,7 @@ bool PythonHost::call(Index function, std::span<const Tensor> tensors, std::span
   }
   for (Index symbol : symbols) numbers.append(symbol);
   const py::object callee = functions_[py::int_(function)];
-  const auto result = py::reinterpret_steal<py::object>(or_wait_for_exit(
-      [&] { return PyObject_CallFunctionObjArgs(callee.ptr(), operands.ptr(), numbers.ptr(), nullptr); }));
-  if (!result) throw py::error_already_set();
+  const py::object result = call_python(callee, py::make_tuple(operands, numbers));
   if (!py::isinstance<py::array_t<float, py::array::c_style>>(result)) return false;
   const auto array = py::reinterpret_borrow<py::array_t<float>>(result);
   if (!std::ranges::equal(std::span(array.shape(), array.ndim()), tensors[0].shape)) return false;

@@ -10,12 +10,27 @@ namespace bigru::bindings {
 
 namespace py = pybind11;
 
+// Holds the GIL for its lifetime, on a thread that Python knows.
+class WithGil {
+ public:
+  WithGil();
+  ~WithGil() { PyGILState_Release(state_); }
+  WithGil(const WithGil&) = delete;
+  WithGil& operator=(const WithGil&) = delete;
+
+ private:
+  PyGILState_STATE state_;
+};
+
+// callee(*arguments), in a way that is safe while the interpreter exits.
+py::object call_python(py::handle callee, const py::tuple& arguments);
+
 // Releases the GIL for its lifetime.
 class PythonHost final : public Host {
  public:
   // `functions` is the list behind a program's host calls. The caller keeps it alive.
   explicit PythonHost(py::handle functions = {}) : functions_(functions), thread_(PyEval_SaveThread()) {}
-  ~PythonHost() override { acquire(); }
+  ~PythonHost() override;
   PythonHost(const PythonHost&) = delete;
   PythonHost& operator=(const PythonHost&) = delete;
 
@@ -26,9 +41,6 @@ class PythonHost final : public Host {
   bool call(Index function, std::span<const Tensor> tensors, std::span<const Index> symbols) override;
 
  private:
-  struct Holding;
-  void acquire() noexcept;
-
   py::handle functions_;
   PyThreadState* thread_;
 };

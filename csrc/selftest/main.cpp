@@ -25,7 +25,10 @@ int main(int count, char** arguments) {
     test_sampler(*kernels);
     test_decoding(*kernels);
   }
-  test_team();
+  test_frames(*supported[0]);
+  test_batcher(*supported[0]);
+  test_history();
+  test_thread_pool();
   std::printf("%d checks, %d failed\n", checks, failures);
   return failures != 0;
 }

@@ -25,6 +25,9 @@ inline Floats noise(Index n, float scale = 1) {
 void test_kernels(const Kernels& kernels);
 void test_sampler(const Kernels& kernels);
 void test_decoding(const Kernels& kernels);
-void test_team();
+void test_frames(const Kernels& kernels);
+void test_batcher(const Kernels& kernels);
+void test_history();
+void test_thread_pool();
 
 }  // namespace bigru::selftest

@@ -1,89 +1,18 @@
 // The pool, and a small decoder run on it: mostly for ThreadSanitizer to watch.
 #include <thread>
 
-#include "selftest/selftest.h"
-#include "session/beam.h"
-#include "session/decode.h"
+#include "selftest/programs.h"
+#include "session/session.h"
 
 namespace bigru::selftest {
 namespace {
-
-constexpr Index kHidden = 130, kVocabulary = 1031, kLength = 3;
-
-// A BiGRU over the input, whose first output starts a GRU decoder with a screened output layer.
-class Decoder {
- public:
-  Decoder() {
-    constexpr Index h = kHidden;
-    program.vocabulary = kVocabulary;
-    const Operand source = buffer(Space::Start, {kLength, 6 * h}),
-                  memory = buffer(Space::Start, {kLength, 2 * h});
-    const Operand state = buffer(Space::State, {h}), next = buffer(Space::Next, {h});
-    const Operand gates = buffer(Space::Step, {3 * h}), logits = buffer(Space::Step, {kVocabulary});
-    const auto expose = [](Role role, std::vector<Operand> operands) {
-      return Instruction{Op::Expose, Index(role), operands};
-    };
-    program.sections[Index(Phase::Start)].instructions = {
-        expose(Role::Inputs, {source}),
-        {Op::RecurrentSequence,
-         0,
-         {memory, source, table({2 * h})},
-         {constant({2, 3 * h, h}), constant({2, 3 * h})}},
-        {Op::Map, Index(Function::Tanh), {state, dense(memory.buffer, {h})}},
-        expose(Role::Outputs, {}),
-        expose(Role::Slots, {state})};
-    Section& step = program.sections[Index(Phase::Step)];
-    step.instructions = {
-        {Op::Gather, 0, {gates, table({kVocabulary, 3 * h}), buffer(Space::Token, {1})}},
-        {Op::RecurrentStep, 0, {next, gates, state}, {constant({3 * h, h}), constant({3 * h})}},
-        {Op::Linear,
-         Index(Function::Copy),
-         {logits, next, table({kVocabulary})},
-         {constant({kVocabulary, h})}},
-        expose(Role::Scores, {logits}),
-        expose(Role::Logits, {logits}),
-        expose(Role::Ranking, {logits})};
-    step.screened = 2;
-    step.instructions[2].needed_for = bit(Role::Scores) | bit(Role::Logits) | bit(Role::Ranking);
-  }
-
-  Program program;
-
- private:
-  Index number(Index value) {
-    program.expressions.push_back({Expression::Kind::Number, value, 0});
-    return std::ssize(program.expressions) - 1;
-  }
-  Index constant(const std::vector<Index>& shape) {
-    program.constants.push_back(
-        {arrays_.emplace_back(noise(Constant{nullptr, shape}.size(), 0.2f)).data(), shape});
-    return std::ssize(program.constants) - 1;
-  }
-  Operand dense(Index buffer, const std::vector<Index>& shape) {
-    Operand operand{buffer, number(0), {}, {}};
-    Index stride = Constant{nullptr, shape}.size();
-    for (Index size : shape) {
-      operand.sizes.push_back(number(size));
-      operand.strides.push_back(number(stride /= size));
-    }
-    return operand;
-  }
-  Operand buffer(Space space, const std::vector<Index>& shape) {
-    program.buffers.push_back(
-        {space, space == Space::Constant ? constant(shape) : number(Constant{nullptr, shape}.size())});
-    return dense(std::ssize(program.buffers) - 1, shape);
-  }
-  Operand table(const std::vector<Index>& shape) { return buffer(Space::Constant, shape); }
-
-  std::vector<Floats> arrays_;
-};
 
 // Each row's sampled tokens, and then the first row's best beam.
 std::vector<std::vector<Index>> decode(const Engine& engine, const Floats& input, Index rows, bool logprobs) {
   Request request;
   request.settings = {
       {.max_new_tokens = 4, .top_k = 9, .top_p = 0.9, .temperature = 1, .presence_penalty = 1}};
-  request.prefix = {{1}, {0, 1}};
+  request.bos_id = 1;
   request.logprobs = logprobs;
   Host host;
   Executor executor(engine, host);
@@ -91,9 +20,10 @@ std::vector<std::vector<Index>> decode(const Engine& engine, const Floats& input
   std::vector<RowFault> faults;
   std::vector<std::vector<Index>> tokens;
   for (const Output& output : generate(executor, batch, request, faults)) tokens.push_back(output.tokens);
-  std::vector<Row> started(1);
-  executor.prefill(started, batch);
-  tokens.push_back(beam_search(executor, started, request, 2, 1, faults).at(0).at(0).tokens);
+  Session session(executor, batch, 1);
+  request.beams = 2;
+  session.begin(engine.program(), request);
+  tokens.push_back(session.beam_search(executor).at(0).at(0).tokens);
   return tokens;
 }
 
@@ -116,7 +46,24 @@ void test_decoding(const Kernels& kernels) {
   check(parallel.counters.screened > 0 && serial.counters.screened == 0, "both ways of drawing ran");
 }
 
-void test_team() {
+void test_frames(const Kernels& kernels) {
+  const Accumulator accumulator;
+  const Engine engine(accumulator.program, kernels, 1, Format::Float32);
+  Host host;
+  Executor executor(engine, host);
+  const Floats initial{0, 0, 0, 10, 20, 30}, frames{1, 2, 3, 4, 5, 6};
+  Batch batch{2, nullptr, {initial}};
+  Session session(executor, batch, 2);
+  Floats sums(6);
+  session.step(executor, frames, Role::Outputs, sums);
+  const Index swapped[] = {1, 0};
+  Session(session, swapped).step(executor, frames, Role::Outputs, sums);
+  check(sums == Floats{15, 27, 39, 5, 7, 9}, "a fork goes on from the frames before it");
+  session.step(executor, frames, Role::Outputs, sums);
+  check(sums == Floats{2, 4, 6, 18, 30, 42}, "a step takes and gives frames");
+}
+
+void test_thread_pool() {
   Host host;
   ThreadPool pool(5, host);
   std::vector<Index> visits(5), expected(5);

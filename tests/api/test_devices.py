@@ -13,10 +13,11 @@ from api.models import BATCH, BOS, CHAT, SOURCES, expected, in_pieces, padded, r
 from gpu.emulated import EmulatedGpu, emulated_engine
 
 import bigru_rt
-from bigru_rt._api import arrays, engines
 from bigru_rt._backends import native
 from bigru_rt._backends.pytorch import TorchEngine
-from bigru_rt._backends.pytorch.rows import TorchRows
+from bigru_rt._backends.pytorch.plan_stepper import TorchStepper
+from bigru_rt._fallback import placement
+from bigru_rt._runtime import arrays
 
 SETTINGS = {**CHAT, "seed": 3, "min_new_tokens": 3, "logit_bias": {models.EOS: 1.0}}
 MISSING = "the native extension has not been built"
@@ -31,7 +32,7 @@ class Card:
         self.error = lambda: torch.OutOfMemoryError("CUDA out of memory")
         card = self
 
-        class Rows(TorchRows):
+        class Rows(TorchStepper):
             def advance(self, *arguments):
                 stepped = super().advance(*arguments)
                 card.spend(self)  # afterwards, so that the rows are spoilt
@@ -45,16 +46,18 @@ class Card:
                 card.spend(self)
                 return super()._start(batch)
 
-            def _rows(self, *arguments):
-                return card.spend(Rows(self.program, *arguments))
+            def _prefill(self, batch):
+                stepper, faults = super()._prefill(batch)
+                stepper.__class__ = Rows
+                return card.spend(stepper), faults
 
         self.make = lambda plan: self.spend(Engine(plan))
-        monkeypatch.setattr(engines, "count_gpus", lambda: 1)
+        monkeypatch.setattr(placement, "count_gpus", lambda: 1)
         monkeypatch.setattr(
-            engines, "on_gpu", lambda plan, device, _: engines.Placement(self.make(plan), device)
+            placement, "on_gpu", lambda plan, device, _: placement.Placement(self.make(plan), device)
         )
         monkeypatch.setattr(torch.cuda, "empty_cache", self._emptied)
-        monkeypatch.setattr(engines.gc, "collect", lambda: None)  # slow, and it should not be needed
+        monkeypatch.setattr(placement.gc, "collect", lambda: None)  # slow, and it should not be needed
 
     def _emptied(self):
         self.alive_when_emptied = len(self.objects)
@@ -109,7 +112,7 @@ def test_without_the_extension_pytorch_runs_and_says_so(monkeypatch):
 
 
 def test_without_a_gpu_only_asking_for_one_warns(path, monkeypatch):
-    monkeypatch.setattr(engines, "count_gpus", lambda: 0)
+    monkeypatch.setattr(placement, "count_gpus", lambda: 0)
     runtime = bigru_rt.load(path)
     assert runtime.device == "cpu"
     with one_warning("no CUDA device 'cuda'"):

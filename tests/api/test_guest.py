@@ -92,7 +92,7 @@ def test_threads_that_share_a_state_take_turns(translator):
 
 def test_a_stream_draws_only_what_is_taken():
     runtime = models.shared(models.Translator)[1]
-    engine = runtime._core.placement.engine
+    engine = runtime._model.engine.placement.engine
     before = sum(engine.draws()[:2])
     stream = runtime.stream(SOURCES[:1], max_new_tokens=10**7, eos_id=[])
     next(stream), next(stream)

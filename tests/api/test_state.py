@@ -9,8 +9,6 @@ import torch
 from api import models
 from api.models import BATCH, BOS, CHAT, EOS, SOURCES, close, decoded, expected, in_pieces, rows_of
 
-from bigru_rt._api import progress
-
 
 def test_step_returns_the_models_scores(translator):
     model, runtime = translator
@@ -42,8 +40,7 @@ def test_feeding_or_stepping_bos_and_a_prompt_is_generate_with_that_prompt(trans
 
 @pytest.mark.parametrize("sizes", [[1] * 20, [7, 0, 2, 11]])
 @pytest.mark.parametrize("more", [{}, {"logit_bias": {EOS: 4}, "min_new_tokens": 8}, {"eos_id": []}], ids=str)
-def test_pieces_equal_at_once(translator, sizes, more, monkeypatch):
-    monkeypatch.setattr(progress, "_MOST_RECENT", 4)
+def test_pieces_equal_at_once(translator, sizes, more):
     model, runtime = translator
     settings = {**CHAT, "presence_penalty": 0.3, "seed": 2, **more}
     settings["stop"] = [expected(model, SOURCES, **{**settings, "eos_id": []})[1][6:10]]

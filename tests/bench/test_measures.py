@@ -51,7 +51,7 @@ def test_flops_are_at_most_pytorchs_count_and_miss_only_folded_products():
         state = model.start(source)
         for _ in range(steps):
             _, state = model.step(torch.tensor([1]), state)
-    plan = bigru_rt.compile(model.start, model.step, example=(source,), bos_id=1, device="cpu")._core.plan
+    plan = bigru_rt.compile(model.start, model.step, example=(source,), bos_id=1, device="cpu")._model.plan
     foldable = 2 * steps * width * 3 * hidden  # the embedding times the decoder's input weights
     assert counter.get_total_flops() - flops_of_row(plan, [length], steps) in (0, foldable)
 

@@ -7,10 +7,11 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 import torch
-from pytorch.decoding_contract import CHAT, DecodingContract, rows_of
-from pytorch.operations import SIZES, check_operations
-from pytorch.plans import VOCAB, batch_of, dense, request, settings, sources, translator
-from pytorch.sampler_contract import SamplerContract, random_case
+from contract.decoding import CHAT, DecodingContract, rows_of
+from contract.operations import SIZES, check_operations
+from contract.plans import VOCAB, batch_of, dense, request, settings, sources, translator
+from contract.rules import RulesContract
+from contract.sampling import SamplerContract, random_case
 
 from bigru_rt._backends import pytorch
 from bigru_rt._backends.cuda import CudaEngine
@@ -121,7 +122,7 @@ class KernelSuite(SamplerContract):
             np.testing.assert_array_equal(found, expected)
 
 
-class EngineSuite(DecodingContract):
+class EngineSuite(DecodingContract, RulesContract):
     @pytest.fixture
     def make(self, gpu):
         return functools.partial(CudaEngine, gpu=gpu)
@@ -134,7 +135,7 @@ class EngineSuite(DecodingContract):
     def test_graphs_serve_batch_after_batch(self, make, first_step, precision):
         plan = translator(first_step=first_step)
         engine, plain = make(plan, precision=precision), pytorch.TorchEngine(plan, precision=precision)
-        assert engine.shortfalls == []
+        assert engine.fallback_reasons == []
         cases = [
             ((8, 7, 8, 6), 43, 1.2),
             ((2, 5, 1), 9, 1.2),
@@ -163,8 +164,8 @@ class EngineSuite(DecodingContract):
 
         def stream(seed):
             rows, _ = engine.prefill(batch_of(sources(5, seed=seed)))
-            decoding = rows.decode(request(**CHAT))
-            return [rows_of(decoding.run(2)) for _ in range(4)]
+            rows.begin(request(**CHAT))
+            return [rows_of(rows.decode(2)) for _ in range(4)]
 
         with ThreadPoolExecutor(3) as pool:
             assert list(pool.map(stream, range(6))) == list(map(stream, range(6)))

@@ -9,11 +9,11 @@ import weakref
 import numpy as np
 import pytest
 import torch
+from contract.decoding import CHAT, ROWS, begun, rows_of
+from contract.plans import batch_of, request, sources, translator
 from gpu.emulated import EmulatedGpu, emulated_engine
 from gpu.recorded_graph import HostAccessError
 from gpu.suites import EngineSuite, KernelSuite
-from pytorch.decoding_contract import CHAT, ROWS, rows_of
-from pytorch.plans import batch_of, request, sources, translator
 
 from bigru_rt import FallbackWarning
 from bigru_rt._backends import cuda, pytorch
@@ -60,7 +60,7 @@ def expected():
 @needs_triton
 def test_the_triton_kernel_runs_inside_the_graphs(expected):
     engine = engine_on(EmulatedGpu(backwards=True))
-    assert generate(engine) == expected and engine.shortfalls == []
+    assert generate(engine) == expected and engine.fallback_reasons == []
 
 
 def test_a_bucket_is_captured_once_and_then_only_replayed():
@@ -76,17 +76,17 @@ def test_graphs_that_take_too_much_memory_are_dropped_even_in_mid_stream(expecte
     gpu = EmulatedGpu(interpret=False)
     gpu.reserved_share = lambda: len(gpu.launches_a_graph) * 0.2
     engine = engine_on(gpu)
-    decoding = engine.prefill(batch_of(ROWS))[0].decode(request(**CHAT))
-    first = rows_of(decoding.run(4))
+    decoding = begun(engine, ROWS, request(**CHAT))
+    first = rows_of(decoding.decode(4))
     generate(engine, sources(3))
-    assert [a + b for a, b in zip(first, rows_of(decoding.run(99)))] == expected
+    assert [a + b for a, b in zip(first, rows_of(decoding.decode(99)))] == expected
     assert len(engine._graphs._cached) == 1
 
 
 @pytest.mark.parametrize("kernel", KERNELS)
 def test_a_kernel_that_fails_its_check_is_replaced(kernel, expected):
     engine = engine_on(EmulatedGpu(interpret=False, before=raising(RuntimeError("no image"), kernel)))
-    assert engine.shortfalls == [f"plain PyTorch replaces the GPU's {kernel}: no image"]
+    assert engine.fallback_reasons == [f"plain PyTorch replaces the GPU's {kernel}: no image"]
     assert generate(engine) == expected
 
 
@@ -104,7 +104,7 @@ def test_the_check_notices_wrong_numbers():
 def test_without_the_extension_plain_pytorch_runs(expected):
     gpu = EmulatedGpu(extension=False, interpret=False)
     engine = engine_on(gpu)
-    assert generate(engine) == expected and len(engine.shortfalls) == 1
+    assert generate(engine) == expected and len(engine.fallback_reasons) == 1
     with pytest.warns(FallbackWarning, match="without its CUDA extension"):
         assert cuda.sample(torch.eye(3), request(), gpu)[0].tolist() == [0, 1, 2]
 
@@ -113,7 +113,7 @@ def test_a_failed_capture_warns_once_and_runs_eagerly(expected):
     engine = engine_on(EmulatedGpu(interpret=False, before=raising(RuntimeError("not permitted"), "capture")))
     with pytest.warns(FallbackWarning, match="not permitted") as caught:
         assert generate(engine) == generate(engine) == expected
-    assert len(caught) == len(engine.shortfalls) == 1
+    assert len(caught) == len(engine.fallback_reasons) == 1
 
 
 @pytest.mark.parametrize("event", ["gru", "capture", "replay"])
@@ -123,7 +123,7 @@ def test_out_of_memory_propagates_and_is_not_held_against_a_kernel(event, expect
         generate(engine_on(gpu))
     gpu.before = raising(None)
     engine = engine_on(gpu)
-    assert generate(engine) == expected and engine.shortfalls == []
+    assert generate(engine) == expected and engine.fallback_reasons == []
 
 
 def test_dropping_an_engine_frees_its_tensors_without_the_collector():

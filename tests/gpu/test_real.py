@@ -3,12 +3,12 @@
 import numpy as np
 import pytest
 import torch
+from contract.decoding import CHAT, ROWS, rows_of
+from contract.operations import SIZES, check_operations
+from contract.plans import batch_of, request, translator
+from contract.sampling import SamplerContract
 from gpu.benchmark import Translator
 from gpu.suites import EngineSuite, KernelSuite
-from pytorch.decoding_contract import CHAT, ROWS, rows_of
-from pytorch.operations import SIZES, check_operations
-from pytorch.plans import batch_of, request, translator
-from pytorch.sampler_contract import SamplerContract
 
 import bigru_rt
 from bigru_rt._backends import pytorch

@@ -13,6 +13,7 @@ import psutil
 from native import plans
 from native.plans import N, batch_of, request
 
+from bigru_rt._backends.interface import Search
 from bigru_rt._backends.native import NativeEngine
 from bigru_rt._plan import ops
 
@@ -64,7 +65,7 @@ def interrupt():
     signal.signal(signal.SIGALRM, signal.default_int_handler)
     for call in (
         lambda: engine.generate(BATCH, FOREVER),
-        lambda: engine.prefill(BATCH)[0].beam_search(FOREVER, 3, 1.0),
+        lambda: plans.begun(engine, BATCH, replace(FOREVER, search=Search(3))).beam_search(),
         lambda: encoder.forward(batch_of(np.zeros(5000))),
     ):
         signal.setitimer(signal.ITIMER_REAL, 0.1)
@@ -102,10 +103,12 @@ def memory_cap():
 def memory_is_flat():
     ask = request(max_new_tokens=10**15, temperature=1, top_k=9, frequency_penalty=0.1)
     engine = NativeEngine(plans.translator(53, 5, 8), 2)
-    decoding = engine.prefill(BATCH)[0].decode(ask)
+    decoding = plans.begun(engine, BATCH, ask)
     sizes = []
     for turn in range(1100):
-        decoding.run(1000 if turn >= 600 else 1)  # the first turns only grow the scratch and the layout cache
+        decoding.decode(
+            1000 if turn >= 600 else 1
+        )  # the first turns only grow the scratch and the layout cache
         engine.generate(batch_of(np.ones(1 + turn % 300)), request(max_new_tokens=1))
         sizes.append(psutil.Process().memory_info().rss)
     assert sizes[-1] - sizes[600] < 6 << 20  # 8 bytes a token would be more

@@ -117,14 +117,20 @@ def sources(count, vocab=53, longest=12, seed=0):
     return [rng.integers(3, vocab, rng.integers(1, longest + 1)) for _ in range(count)]
 
 
-def request(prefix=((1,),), **options):
+def request(prompt=((1,),), **options):
     """Settings may be lists with one value a row. Other options are the request's own fields."""
     chosen = {"max_new_tokens": 8, "top_p": 1, "repetition_penalty": 1}
     chosen |= {name: options.pop(name) for name in SETTINGS.names if name in options}
     settings = np.zeros(max(map(np.size, chosen.values())), SETTINGS)
     for name, value in chosen.items():
         settings[name] = value
-    return Request(settings, prefix=Ragged.of(prefix), **options)
+    return Request(settings, prompt=Ragged.of(prompt), **options)
+
+
+def begun(engine, batch, asked):
+    session, _ = engine.prefill(batch)
+    session.begin(asked)
+    return session
 
 
 def run_forward(plan, *rows, threads=2, precision="float32"):

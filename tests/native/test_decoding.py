@@ -6,10 +6,10 @@ import numpy as np
 import pytest
 from native import oracle, plans
 from native.oracle import ReferenceRow, log_softmax
-from native.plans import batch_of, no_inputs, request, sources
+from native.plans import batch_of, begun, no_inputs, request, sources
 
 from bigru_rt._backends import native
-from bigru_rt._backends.interface import BIAS, SEEN, Cause, Finish, Ragged
+from bigru_rt._backends.interface import BIAS, SEEN, Cause, Fault, Finish, Ragged, Search
 from bigru_rt._backends.native import NativeEngine
 from bigru_rt._plan import ops
 from bigru_rt._plan.graph import Plan, Step
@@ -47,7 +47,7 @@ def test_sampled_tokens_logprobs_and_attention(instruction_set, normalised):
 def test_repetition_penalty_sees_the_logits_own_sign():
     plan, source = plans.translator(log_softmax=True), np.array([4, 9, 5])
     out = NativeEngine(plan, 1).generate(
-        batch_of(source), request(repetition_penalty=1.05, max_new_tokens=40)
+        batch_of(source), request([[]], repetition_penalty=1.05, bos_id=1, max_new_tokens=40)
     )
     model, history = ReferenceRow(plan, source), [1]
     for token in out.tokens[0]:
@@ -78,8 +78,8 @@ def test_decoding_in_pieces_equals_decoding_at_once():
     engine, batch = NativeEngine(plans.translator(), 2), batch_of(*sources(150))
     ask = request(**CHAT, streams_count_up=True, max_new_tokens=12, eos=np.array([5, 6, 7]))
     whole = engine.generate(batch, ask)
-    decoding = engine.prefill(batch)[0].decode(ask)
-    pieces = [decoding.run(steps) for steps in (1, 0, 4, 10**30)]
+    decoding = begun(engine, batch, ask)
+    pieces = [decoding.decode(steps) for steps in (1, 0, 4, 2**62)]
     assert [sum(parts, []) for parts in zip(*map(rows_of, pieces))] == rows_of(whole)  # noqa: RUF017
     assert pieces[-1].finish.tolist() == whole.finish.tolist()
     assert set(whole.finish) == {Finish.EOS, Finish.LENGTH}
@@ -93,61 +93,22 @@ def test_endings():
     assert out.finish.tolist() == [Finish.EOS, Finish.STOP, Finish.LENGTH, Finish.LENGTH]
 
     stops = Ragged.of([[5, 0, 1]])
-    assert rows_of(
-        engine.generate(no_inputs(1), request([[0]], stops=stops, tail=Ragged.of([[2, 5, 0]])))
-    ) == [[1]]
     late = request([[4]], stops=stops, min_new_tokens=3, max_new_tokens=20)
     assert rows_of(engine.generate(no_inputs(1), late)) == [[5, 0, 1, 2, 3, 4, 5, 0, 1]]
     banned = request([[0]], eos=np.array([2]), min_new_tokens=3)
     assert rows_of(engine.generate(no_inputs(1), banned)) == [[1, 0, 1, 2]]
 
 
-def test_bias_history_and_given_logits():
-    bias, seen = Ragged.of([[(2, -np.inf), (4, 1.0)]], BIAS), Ragged.of([[(5, 0, 1), (5, 0, 2)]], SEEN)
-    logits = np.eye(6, dtype="f4")[[1, 0]] * 9
-    ask = request([[], [3]], max_new_tokens=3, frequency_penalty=2, bias=bias, seen=seen, logits=logits)
-    assert rows_of(counter().generate(no_inputs(2), ask)) == [[1, 4, 0], [4, 0, 1]]
-    with pytest.raises(ValueError, match="neither a prefix nor logits"):
-        counter().generate(no_inputs(1), request([[]]))
-
-
 def test_faulted_rows_keep_their_tokens_and_are_reported_once():
     table = np.roll(np.eye(5), 1, 1)[:4]
     table[1, 0] = np.nan
-    rows = NativeEngine(plans.lookup_decoder(table), 2).prefill(no_inputs(3))[0]
-    decoding = rows.decode(request([[0], [2], [2]], max_new_tokens=[5, 5, 2]))
-    out = decoding.run(9)
+    ask = request([[0], [2], [2]], max_new_tokens=[5, 5, 2])
+    decoding = begun(NativeEngine(plans.lookup_decoder(table), 2), no_inputs(3), ask)
+    out = decoding.decode(9)
     assert rows_of(out) == [[1], [3, 4], [3, 4]]
-    assert out.faults == [(0, Cause.NAN, ""), (1, Cause.INDEX, "index 4 is outside [0, 4)")]
+    assert out.faults == [Fault(0, Cause.NAN), (1, Cause.INDEX, "", 4, 4)]
     assert out.finish.tolist() == [Finish.FAULT, Finish.FAULT, Finish.LENGTH]
-    assert decoding.run(1).faults == rows.step(np.zeros(3, np.int64))[1] == []
-
-
-def test_feed_score_select_and_slots():
-    plan, rows = plans.translator(), sources(3)
-    engine = NativeEngine(plan, 2)
-    state = engine.prefill(batch_of(*rows))[0]
-    fed, targets = Ragged.of([[1, 5, 9], [], [2]]), Ragged.of([[5, 9, 3], [], [52]])
-    scored = state.select(np.arange(3)).score(fed, targets)[0]
-    assert state.read_slots() == [None] * 3
-    assert state.feed(fed) == []
-
-    models, expected = [ReferenceRow(plan, row) for row in rows], []
-    for i, model in enumerate(models):
-        expected += [
-            log_softmax(model.step(token))[target] for token, target in zip(fed.row(i), targets.row(i))
-        ]
-    np.testing.assert_allclose(scored, expected, atol=1e-4)
-
-    restored = engine.prefill(batch_of(*rows))[0]
-    restored.write_slots(state.read_slots())
-    copies, tokens = state.select(np.array([2, 0, 2])), np.full(3, 4)
-    scores = state.step(tokens)[0]
-    np.testing.assert_allclose(scores, [model.step(4) for model in models], atol=1e-4)
-    np.testing.assert_array_equal(restored.step(tokens)[0], scores)
-    np.testing.assert_array_equal(copies.step(tokens)[0], scores[[2, 0, 2]])
-    with pytest.raises(ValueError, match="wrong shape"):
-        restored.write_slots([[np.zeros(37, "f4")], None, None])
+    assert decoding.decode(1).faults == []
 
 
 def test_a_first_step_and_slots_that_trade_places():
@@ -157,7 +118,7 @@ def test_a_first_step_and_slots_that_trade_places():
     plan = Plan((), 0, (), (), (a, b), later, first)
     state = NativeEngine(plan, 1).prefill(no_inputs(2))[0]
     models = [ReferenceRow(plan), ReferenceRow(plan)]
-    state.feed(Ragged.of([[3], []]))
+    state.append(Ragged.of([[3], []]))
     models[0].step(3)
     for token in (1, 5, 2, 6):
         np.testing.assert_allclose(
@@ -202,9 +163,9 @@ def exhaustive_beams(table, width, budget, eos, penalty, frequency):
 @pytest.mark.parametrize("width", [1, 3, 20, 150])
 def test_beam_search(width, penalty):
     table = plans.normal(width, 11, 11, scale=2)
-    state = NativeEngine(plans.lookup_decoder(table), 2).prefill(no_inputs(2))[0]
+    engine = NativeEngine(plans.lookup_decoder(table), 2)
     ask = request([[4, 1]], max_new_tokens=[2, 3], eos=np.array([2, 7]), frequency_penalty=0.5)
-    rows, faults = state.beam_search(ask, width, penalty)
+    rows, faults = begun(engine, no_inputs(2), replace(ask, search=Search(width, penalty))).beam_search()
     assert faults == []
     for budget, found in zip((2, 3), rows):
         expected = exhaustive_beams(table, width, budget, (2, 7), penalty, 0.5)
@@ -218,21 +179,19 @@ def test_beam_search(width, penalty):
 
 def test_beams_carry_their_own_state_and_leave_the_rows_alone():
     plan, rows = plans.translator(), sources(3)
-    state = NativeEngine(plan, 2).prefill(batch_of(*rows))[0]
-    for source, found in zip(rows, state.beam_search(request(), 4, 0.0)[0], strict=True):
+    state = begun(NativeEngine(plan, 2), batch_of(*rows), request(search=Search(4, 0.0)))
+    for source, found in zip(rows, state.beam_search()[0], strict=True):
         assert len({tuple(h.tokens) for h in found}) == 4
         for h in found:
             model = ReferenceRow(plan, source)
             total = sum(log_softmax(model.step(a))[b] for a, b in zip([1, *h.tokens], h.tokens))
             assert h.score == pytest.approx(total, abs=1e-3)
-    assert state.read_slots() == [None] * 3
+    assert state.slots() == [None] * 3
 
 
 def test_beam_search_stops_early_and_reports_faults():
-    state = counter().prefill(no_inputs(2))[0]
     bias = Ragged.of([[], [(token, -np.inf) for token in range(6)]], BIAS)
-    found, faults = state.beam_search(
-        request([[0]], max_new_tokens=10**15, eos=np.array([3]), bias=bias), 1, 0.0
-    )
+    ask = request([[0]], max_new_tokens=10**15, eos=[3], bias=bias, search=Search(1, 0.0))
+    found, faults = begun(counter(), no_inputs(2), ask).beam_search()
     assert [h.tokens.tolist() for h in found[0]] == [[1, 2, 3]]
-    assert (found[1], faults) == ([], [(1, Cause.ALL_BANNED, "")])
+    assert (found[1], faults) == ([], [Fault(1, Cause.ALL_BANNED)])

@@ -103,7 +103,7 @@ def test_random_decoders(seed):
         scores, faults = state.step(np.full(2, token))
         assert faults == []
         np.testing.assert_allclose(scores, [model.step(token) for model in models], rtol=1e-4, atol=1e-4)
-        for saved, model in zip(state.read_slots(), models):
+        for saved, model in zip(state.slots(), models):
             for got, expected in zip(saved, model.slots, strict=True):
                 np.testing.assert_allclose(got, expected, rtol=1e-4, atol=1e-4)
 
@@ -137,7 +137,7 @@ def test_stacked_layers_write_straight_into_the_state(order, axis, copies):
     )
     for token in (1, 4, 0):
         np.testing.assert_allclose(state.step(np.array([token]))[0][0], model.step(token), atol=1e-5)
-        np.testing.assert_allclose(state.read_slots()[0][0], model.slots[0], atol=1e-5)
+        np.testing.assert_allclose(state.slots()[0][0], model.slots[0], atol=1e-5)
 
 
 def test_a_chain_reuses_its_buffers():

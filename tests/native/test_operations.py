@@ -6,7 +6,7 @@ from native import plans
 from native.oracle import ReferenceRow
 from native.plans import N, batch_of, forward_plan, full, normal, part, run_forward, transposed, weight
 
-from bigru_rt._backends.interface import Cause
+from bigru_rt._backends.interface import Cause, Fault
 from bigru_rt._backends.native import NativeEngine
 from bigru_rt._plan import ops
 from bigru_rt._plan.graph import Plan, Step
@@ -210,10 +210,10 @@ def test_faults_name_their_rows_and_spare_the_others():
     rows = [[1], [1, 2], [1, 9, 2], [4, 5, 6], [-1, 0, 0]]
     outputs, faults = NativeEngine(plan, 2).forward(batch_of(*rows))
     assert faults == [
-        (0, Cause.GUARD, "one token"),
-        (1, Cause.SHAPE, ""),
-        (2, Cause.INDEX, "index 9 is outside [0, 9)"),
-        (4, Cause.INDEX, "index -1 is outside [0, 9)"),
+        Fault(0, Cause.GUARD, "one token"),
+        Fault(1, Cause.SHAPE, ""),
+        (2, Cause.INDEX, "", 9, 9),
+        (4, Cause.INDEX, "", -1, 9),
     ]
     np.testing.assert_array_equal(outputs[0][3], table["value"][4:7])
 
@@ -228,4 +228,4 @@ def test_host_calls():
     plan = forward_plan([x], ops.host(transposed(x), shape=(4, N), call=call, label="running sum"))
     check(plan, *ragged(4, lengths=(1, 5)))
     faults = NativeEngine(plan, 2).forward(batch_of(*ragged(4, lengths=(1, 2, 3))))[1]
-    assert faults == [(1, Cause.GUARD, "running sum"), (2, Cause.GUARD, "running sum")]
+    assert faults == [Fault(1, Cause.GUARD, "running sum"), Fault(2, Cause.GUARD, "running sum")]

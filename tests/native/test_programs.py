@@ -9,7 +9,7 @@ from native import plans
 from native.plans import N, batch_of, request
 
 from bigru_rt._backends import native
-from bigru_rt._backends.interface import Batch, Cause
+from bigru_rt._backends.interface import Batch, Cause, History, Ragged, Search
 from bigru_rt._backends.native.assembly import assemble
 from bigru_rt._backends.native.extension import extension
 from bigru_rt._backends.native.program import Op, Space
@@ -73,10 +73,12 @@ def exercise(program):
     model = build(program)
     model.forward(BATCH)
     faults = model.generate(BATCH, request(max_new_tokens=2, attention=True))[-1]
-    state = model.prefill(BATCH)[0]
-    state.step(np.ones(2, np.int64))
-    state.beam_search(request(max_new_tokens=2), 2, 1.0)
-    state.write_slots(state.read_slots())
+    session = extension().Session(model, BATCH, False)
+    session.append(Ragged.of([[1]]), None)
+    session.scores()
+    session.begin(request(max_new_tokens=2, search=Search(2)))
+    session.beam_search()
+    session.restore([History()] * 2, session.slots())
     return "faulted" if faults else "ran"
 
 
@@ -119,7 +121,7 @@ def test_a_write_to_a_constant_is_refused():
 def test_a_view_that_does_not_fit_is_a_fault(size, start, step):
     x = ops.given((N,), 0)
     plan = plans.forward_plan([x], ops.elementwise(ops.view(x, (size,), (start,), [(0, step)]), fn="neg"))
-    assert native.NativeEngine(plan, 1).forward(batch_of([1, 2, 3]))[1] == [(0, Cause.SHAPE, "")]
+    assert native.NativeEngine(plan, 1).forward(batch_of([1, 2, 3]))[1] == [Fault(0, Cause.SHAPE, "")]
 
 
 @pytest.mark.parametrize(

@@ -98,7 +98,7 @@ def test_screening_draws_the_dense_tokens(instruction_set, distort, precision):
         ask = request(ids[:ROWS, None], **settings, streams_count_up=True, eos=ids[-30:], seen=seen)
         assert_same_as_dense(engine, ask)
         assert_same_as_dense(engine, replace(ask, bias=bias))
-        assert_same_as_dense(engine, replace(ask, prefix=Ragged.of([[9]]), settings=ask.settings[-1:]), 1)
+        assert_same_as_dense(engine, replace(ask, prompt=Ragged.of([[9]]), settings=ask.settings[-1:]), 1)
         assert engine.draws().screened > 0
 
 

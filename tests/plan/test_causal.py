@@ -7,8 +7,8 @@ from capture.reference import assert_close, lively
 from torch import nn
 
 import bigru_rt
-from bigru_rt._api.core import Core
 from bigru_rt._plan.causal import NotCausal, as_decoder
+from bigru_rt._runtime import CompiledModel
 from bigru_rt._signature import Signature
 
 V, H = 31, 12
@@ -41,10 +41,10 @@ def compiled(summary, **options):
 )
 def test_carrying_the_state_equals_reading_everything_again(summary):
     model, forward = compiled(summary)
-    ids, core = torch.randint(V, (2, 20)), forward._core
-    state = bigru_rt.Runtime(Core(Signature((), vocabulary=V), as_decoder(core.plain), core.options)).prefill(
-        rows=2
-    )
+    ids, core = torch.randint(V, (2, 20)), forward._model
+    state = bigru_rt.Runtime(
+        CompiledModel(Signature((), vocabulary=V), as_decoder(core.unoptimised_plan), core.options)
+    ).prefill(rows=2)
     for t in range(20):
         assert_close(state.step(ids[:, t]), model(ids[:, : t + 1]))
     chunks = forward.chunked()
@@ -66,4 +66,4 @@ def test_carrying_the_state_equals_reading_everything_again(summary):
 )
 def test_what_looks_ahead_is_refused(summary, options):
     with pytest.raises(NotCausal):
-        as_decoder(compiled(summary, **options)[1]._core.plain)
+        as_decoder(compiled(summary, **options)[1]._model.unoptimised_plan)

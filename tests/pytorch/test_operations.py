@@ -3,8 +3,8 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 import torch
-from pytorch.operations import SIZES, check_operations
-from pytorch.plans import M, N, batch_of, part, reference, request, sources, spread, translator
+from contract.operations import SIZES, check_operations
+from contract.plans import M, N, batch_of, part, reference, request, sources, spread, translator
 
 from bigru_rt._backends.interface import Cause, Fault
 from bigru_rt._backends.pytorch import TorchEngine
@@ -18,16 +18,11 @@ def forward(rows, *outputs, effects=()):
     return TorchEngine(Plan((X,), 1, effects, outputs)).forward(batch_of([np.array(row) for row in rows]))
 
 
-@pytest.mark.parametrize("sizes", SIZES)
-def test_every_operation_matches_float64(sizes):
-    check_operations(TorchEngine, SIZES[sizes])
-
-
 def test_a_bad_index_faults_only_its_row():
     rows = [[1, 2], [0, 57, 1], [np.nan], [-1], [2]]
     (result,), faults = forward(rows, ops.gather(ops.const([5, 6, 7]), X))
     assert [fault.row for fault in faults] == [1, 2, 3]
-    assert faults[0] == Fault(1, Cause.INDEX, "index 57 is outside [0, 3)")
+    assert faults[0] == Fault(1, Cause.INDEX, "", 57, 3)
     assert (result[0].tolist(), result[4].tolist()) == ([6, 7], [7])
 
 

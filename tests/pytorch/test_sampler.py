@@ -1,18 +1,10 @@
 import numpy as np
-import pytest
 import torch
-from pytorch.plans import settings
-from pytorch.sampler_contract import SamplerContract
+from contract.plans import settings
 
 from bigru_rt._backends import pytorch
 from bigru_rt._backends.interface import Request
 from bigru_rt._backends.pytorch.sampler import uniforms
-
-
-class TestTorchSampler(SamplerContract):
-    @pytest.fixture
-    def sample(self):
-        return pytorch.sample
 
 
 def test_philox_gives_the_known_answers_of_random123():

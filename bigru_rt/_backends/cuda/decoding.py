@@ -8,17 +8,18 @@ from dataclasses import dataclass
 import numpy as np
 from torch import Tensor
 
-from ..interface import Cause, Decoded, Fault, Finish, Request
-from ..pytorch.decoding import NO_TOKEN, SteppedDecoding
+from ..interface import Cause, Fault, Finish
+from ..pytorch.decoding import Decoding
 from ..pytorch.extents import Extents
 from ..pytorch.faults import described
-from ..pytorch.rows import TorchRows
-from ..pytorch.rules import has_penalties
+from ..pytorch.plan_stepper import TorchStepper
+from ..pytorch.rules import Rules, has_penalties
+from ..pytorch.sampler import Sampler
 from ..pytorch.tensors import isolated
 from .arguments import WINDOW
 from .buckets import Dims, bucket
 from .graphs import Graphs
-from .sampler import Needs
+from .sampler import Needs, has_bias
 from .steps import STEPS_A_GRAPH, StepGraphs, Variant
 
 FEWEST_TO_REGROUP = 32  # below this, finished rows cost less than moving the others to a smaller graph
@@ -35,78 +36,85 @@ class Lease:
     drawn: np.ndarray
 
 
-class GraphedDecoding(SteppedDecoding):
-    """The steps that a graph cannot take (a first step that differs, given logits) go to the host loop."""
+class GraphedDecoding(Decoding):
+    """The host loop takes what a graph cannot: a first step that differs, and rules that read the tokens."""
 
-    _rows: TorchRows
+    _stepper: TorchStepper
 
     def __init__(
-        self, rows: TorchRows, request: Request, graphs: Graphs, dims: Dims, keeps_state: bool
+        self,
+        graphs: Graphs,
+        dims: Dims | None,
+        keeps_state: bool,
+        stepper: TorchStepper,
+        rules: Rules,
+        sampler: Sampler,
     ) -> None:
-        super().__init__(rows, request)
-        self._graphs, self._dims, self._keeps_state = graphs, dims, keeps_state
+        super().__init__(stepper, rules, sampler)
+        needs_host = rules.constrains or rules.request.attention or rules.request.stop_texts is not None
+        self._graphs, self._dims, self._keeps_state = graphs, None if needs_host else dims, keeps_state
         self._lease: Lease | None = None
 
-    def run(self, steps: int) -> Decoded:
-        with self._graphs.gpu.borrowed():
-            return super().run(steps)
-
     def _draw(self, live: np.ndarray, steps: int) -> int:
-        rows = self._rows
-        is_regular = rows.program.plan.first is None or rows.fed[live].all()
-        if is_regular and (self._unfed[live] != NO_TOKEN).all():
-            with isolated(rows.program.device):
-                if loaded := self._load(live):
+        stepper = self._stepper
+        if self._request.on_step:  # it must be called often, and other requests get their turn meanwhile
+            steps = min(steps, STEPS_A_GRAPH)
+        if self._dims is not None and (stepper.program.plan.first is None or stepper.fed[live].all()):
+            with self._graphs.gpu.borrowed(), isolated(stepper.program.device):
+                if loaded := self._load(live, self._dims):
                     return self._replay(*loaded, steps)
         self._lease = None
         return super()._draw(live, steps)
 
-    def _variant(self, live: np.ndarray, extents: Extents) -> Variant:
-        request, rules, tokens = self._request, self._rules, self._unfed[live]
+    def _variant(self, live: np.ndarray, extents: Extents, dims: Dims) -> Variant:
+        request, rules, tokens = self._request, self.rules, self._unfed[live]
         needs = Needs(
-            bias=request.bias is not None and len(request.bias.data) > 0,
+            bias=has_bias(request),
             counts=has_penalties(rules.settings),
             logprobs=bool(request.logprobs),
             eos=bucket(len(rules.eos)),
             stops=bucket(len(rules.stops)),
             stop_length=bucket(max(map(len, rules.stops), default=0)),
         )
-        step = self._rows.program.step(first=False)
+        step = self._stepper.program.step(first=False)
         ranks_only = step.ranking is not step.logits and bool(
             (rules.settings["repetition_penalty"] == 1).all()
         )
-        ceiling = max(self._rows.vocab, int(tokens.max()) + 1) if tokens.min() >= 0 else math.inf
-        return Variant(self._dims.bucket_of(extents), needs, ceiling, self._keeps_state, ranks_only)
+        ceiling = max(self._stepper.vocab, int(tokens.max()) + 1) if tokens.min() >= 0 else math.inf
+        return Variant(dims.bucket_of(extents), needs, ceiling, self._keeps_state, ranks_only)
 
-    def _steps_for(self, variant: Variant) -> StepGraphs | None:
-        graphs, program = self._graphs, self._rows.program
-        return graphs.get(variant, lambda: StepGraphs(graphs.gpu, program, self._dims, variant))
+    def _steps_for(self, variant: Variant, dims: Dims) -> StepGraphs | None:
+        graphs, program = self._graphs, self._stepper.program
+        return graphs.get(variant, lambda: StepGraphs(graphs.gpu, program, dims, variant))
 
-    def _load(self, live: np.ndarray) -> tuple[StepGraphs, Lease] | None:
+    def _load(self, live: np.ndarray, dims: Dims) -> tuple[StepGraphs, Lease] | None:
         """Between the pieces of a stream the rows are still loaded, unless another request came between."""
-        rows, rules, lease = self._rows, self._rules, self._lease
-        if lease and lease.slots is rows.slots and not _has_thinned(lease, len(live)):
-            graphs = self._steps_for(lease.variant)
+        stepper, rules, lease = self._stepper, self.rules, self._lease
+        if lease and lease.slots is stepper.slots and not _has_thinned(lease, len(live)):
+            graphs = self._steps_for(lease.variant, dims)
             if graphs and graphs.owner is lease.drawn:
                 return graphs, lease
-        start = rows.start_of(live)
-        variant = self._variant(live, start.extents)
-        if (graphs := self._steps_for(variant)) is None:
+        start = stepper.start_of(live)
+        variant = self._variant(live, start.extents, dims)
+        if (graphs := self._steps_for(variant, dims)) is None:
             return None
-        self._lease = lease = Lease(variant, live, start.extents, rows.slots, np.zeros(len(live), np.int64))
+        self._lease = lease = Lease(
+            variant, live, start.extents, stepper.slots, np.zeros(len(live), np.int64)
+        )
         graphs.owner = lease.drawn  # a host array, so the cache keeps none of these rows' tensors alive
-        graphs.load(start, rows.slots_of(live))
+        graphs.load(start, stepper.slots_of(live))
         chosen, bias = live.tolist(), self._request.bias
         outputs = [self._outputs[row] for row in chosen]
-        draw = rules.next_draw(chosen, outputs)
+        draw = rules.next_draw(chosen, outputs, stepper.vocab)
         draw.settings["max_new_tokens"] -= np.array([*map(len, outputs)], np.int64)
-        graphs.sampler.load(draw.settings, self._unfed[live], draw.seen, bias and bias.select(live))
+        draw.bias = bias and bias.select(live)  # the kernel bans EOS by itself
+        graphs.sampler.load(draw, self._unfed[live])
         recent = [rules.tail(row) + output for row, output in zip(chosen, outputs)] if rules.stops else []
-        graphs.sampler.load_endings(sorted(rules.eos), rules.stops, recent)
+        graphs.sampler.load_endings(sorted(rules.eos), sorted(rules.stops), recent)
         return graphs, lease
 
     def _replay(self, graphs: StepGraphs, lease: Lease, steps: int) -> int:
-        rows, rules, done = self._rows, self._rules, 0
+        stepper, rules, done = self._stepper, self.rules, 0
         between_reads = STEPS_A_GRAPH if rules.eos or rules.stops else WINDOW
         running = lease.rows[self._finish[lease.rows] == Finish.RUNNING.value]
         while done < steps and len(running) and not _has_thinned(lease, len(running)):
@@ -116,8 +124,8 @@ class GraphedDecoding(SteppedDecoding):
             self._collect(graphs.sampler.read()[: len(lease.rows)], lease)
             running, done = running[self._finish[running] == Finish.RUNNING.value], done + count
         if self._keeps_state or len(running):
-            rows.replace_slots(lease.rows, graphs.slots_for(lease.extents))
-        rows.fed[lease.rows], lease.slots = True, rows.slots
+            stepper.replace_slots(lease.rows, graphs.slots_for(lease.extents))
+        stepper.fed[lease.rows], lease.slots = True, stepper.slots
         return done
 
     def _collect(self, records: np.ndarray, lease: Lease) -> None:
@@ -134,9 +142,9 @@ class GraphedDecoding(SteppedDecoding):
         self._unfed[lease.rows] = records["token"]
         for k in np.flatnonzero(records["finish"] == Finish.FAULT.value).tolist():
             (code, index), cause = records["fault"][k], records["cause"][k]
-            nodes = self._rows.program.plan.nodes
+            nodes = self._stepper.program.plan.nodes
             fault = Fault(k, Cause(cause)) if cause else described(nodes, int(code), index, k, lease.extents)
-            self._rows.note([fault._replace(row=int(lease.rows[k]))], self._faults)
+            self._stepper.note([fault._replace(row=int(lease.rows[k]))], self._faults)
 
 
 def _has_thinned(lease: Lease, running: int) -> bool:

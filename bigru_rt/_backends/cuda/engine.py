@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import sys
 import warnings
 
 import numpy as np
@@ -12,17 +11,16 @@ from torch import Tensor
 from ..._errors import FallbackWarning
 from ..._plan.graph import Plan
 from .. import pytorch
-from ..interface import Batch, Decoded, Decoding, Fault, Request
+from ..interface import Batch, Decoded, Fault, Request
 from ..pytorch.frame import Frame
-from ..pytorch.program import Program
-from ..pytorch.rows import Start, TorchRows
+from ..pytorch.plan_stepper import TorchStepper
 from .buckets import Dims
 from .decoding import GraphedDecoding
 from .device import Gpu, gpu_for
 from .fused import FusedKernels
 from .graphs import Graphs
 from .sampler import fused_sample
-from .selfcheck import KERNELS, failures, shortfalls_of
+from .selfcheck import KERNELS, failures, reasons_for
 from .start import GraphedStart
 from .steps import STEPS_A_GRAPH, StepGraphs
 
@@ -41,32 +39,13 @@ def sample(
     """`pytorch.sample` for a CUDA tensor."""
     gpu = gpu or gpu_for(logits.device)
     if failed := failures(gpu, ["sampler"]):
-        warnings.warn(f"bigru_rt: {shortfalls_of(failed)[0]}", FallbackWarning, stacklevel=2)
+        warnings.warn(f"bigru_rt: {reasons_for(failed)[0]}", FallbackWarning, stacklevel=2)
         return pytorch.sample(logits, request)
     return fused_sample(gpu, logits, request)
 
 
-class CudaRows(TorchRows):
-    def __init__(
-        self,
-        program: Program,
-        start: Start,
-        slots: list[Tensor],
-        dead: np.ndarray,
-        graphs: Graphs,
-        dims: Dims | None,
-    ) -> None:
-        super().__init__(program, start, slots, dead)
-        self._graphs, self._dims = graphs, dims
-
-    def decode(self, request: Request, keeps_state: bool = True) -> Decoding:
-        if self._dims is None or request.attention:
-            return super().decode(request)
-        return GraphedDecoding(self, request, self._graphs, self._dims, keeps_state)
-
-
 class CudaEngine(pytorch.TorchEngine):
-    """`shortfalls` names whatever does not run compiled. The caller warns of those that it starts with."""
+    """`fallback_reasons` names whatever does not run compiled. The caller warns of the first ones."""
 
     def __init__(
         self, plan: Plan, device: str = "cuda", precision: str = "float32", gpu: Gpu | None = None
@@ -76,15 +55,15 @@ class CudaEngine(pytorch.TorchEngine):
         needed = [kernel for kernel in KERNELS if kernel in used or (kernel == "sampler" and plan.step)]
         failed = failures(gpu, needed)
         self._usable = [kernel for kernel in needed if kernel not in failed]
-        self.shortfalls = shortfalls_of(failed)
+        self.fallback_reasons = reasons_for(failed)
         super().__init__(plan, str(gpu.device), precision, FusedKernels(gpu, self._usable))
 
-        self._graphs = Graphs(gpu, self.shortfalls)
+        self._graphs = Graphs(gpu, self.fallback_reasons)
         self._graphed_start = GraphedStart(self.program, self._graphs)
         self._step_dims: Dims | None = None
         step = self.program.schedule(False, pytorch.Want.LOGITS) if plan.step else []
         if any(node.definition.needs_host(node) for node in step):
-            self.shortfalls.append(
+            self.fallback_reasons.append(
                 "the step calls Python or loops until a stop, so it cannot be a CUDA graph"
             )
         elif "sampler" in self._usable:
@@ -101,20 +80,21 @@ class CudaEngine(pytorch.TorchEngine):
             lines.append("start: one CUDA graph for small batches")
         if captures and self._step_dims is not None:
             lines.append(f"decoding: CUDA graphs of {STEPS_A_GRAPH} steps, with sampling on the device")
-        return lines + self.shortfalls
+        return lines + self.fallback_reasons
 
     def generate(self, batch: Batch, request: Request) -> Decoded:
-        with self._gpu.borrowed():
-            rows, faults = self.prefill(batch)
-            assert isinstance(rows, CudaRows)
-            decoded = rows.decode(request, keeps_state=False).run(sys.maxsize)
-        return decoded._replace(faults=sorted(faults + decoded.faults))
+        if request.on_step or request.processor:  # the caller's code must not keep the GPU from others
+            return super().generate(batch, request)
+        with self._gpu.borrowed():  # once, so that the steps are queued without waiting for the start
+            return super().generate(batch, request)
 
     def _start(self, batch: Batch) -> Frame:
         return self._graphed_start.run(batch) or super()._start(batch)
 
-    def _rows(self, start: Start, slots: list[Tensor], dead: np.ndarray) -> CudaRows:
-        rows = CudaRows(self.program, start, slots, dead, self._graphs, self._step_dims)
-        if "sampler" in self._usable:
-            rows.sampler = functools.partial(fused_sample, self._gpu)
-        return rows
+    def _session(self, stepper: TorchStepper, keep_tokens: bool, keeps_state: bool) -> pytorch.SteppedSession:
+        if "sampler" not in self._usable:
+            return super()._session(stepper, keep_tokens, keeps_state)
+        decoding = functools.partial(GraphedDecoding, self._graphs, self._step_dims, keeps_state)
+        return pytorch.SteppedSession(
+            stepper, keep_tokens, functools.partial(fused_sample, self._gpu), decoding
+        )

@@ -21,9 +21,9 @@ class Entry(NamedTuple):
 
 
 class Graphs:
-    def __init__(self, gpu: Gpu, shortfalls: list[str]) -> None:
+    def __init__(self, gpu: Gpu, fallback_reasons: list[str]) -> None:
         self.gpu, self.can_capture = gpu, True
-        self._shortfalls = shortfalls
+        self._fallback_reasons = fallback_reasons
         self._cached: dict[Hashable, Entry] = {}  # the least recently used comes first
 
     def get(self, key: Hashable, build: Callable[[], T]) -> T | None:
@@ -50,5 +50,5 @@ class Graphs:
                 raise
             cause = str(error).strip().partition("\n")[0]
             self.can_capture = False
-            self._shortfalls.append(f"CUDA graphs are off, since a capture failed: {cause}")
-            warnings.warn(f"bigru_rt: {self._shortfalls[-1]}", FallbackWarning, stacklevel=2)
+            self._fallback_reasons.append(f"CUDA graphs are off, since a capture failed: {cause}")
+            warnings.warn(f"bigru_rt: {self._fallback_reasons[-1]}", FallbackWarning, stacklevel=2)

@@ -9,9 +9,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..interface import Cause, Fault, Finish, Ragged, Request
+from ..interface import Cause, Fault, Finish, Request
 from ..pytorch.rules import has_penalties
-from ..pytorch.sampler import entries_by_row, seen_counts, settings_by_row
+from ..pytorch.sampler import entries_by_row, seen_counts
 from ..pytorch.tensors import download, isolated, upload
 from .arguments import RECORD, Array, Matrix
 from .device import Gpu
@@ -28,6 +28,10 @@ class Needs(NamedTuple):
     eos: int = 0
     stops: int = 0
     stop_length: int = 0
+
+
+def has_bias(request: Request) -> bool:
+    return request.dense_bias is not None or (request.bias is not None and len(request.bias.data) > 0)
 
 
 def send(target: Tensor, array: np.ndarray) -> None:
@@ -64,10 +68,9 @@ class SamplerState:
         self.faults = self._records.view(torch.float32).narrow(1, offsets["fault"] // 4, 2).T
         self.finish.fill_(int(Finish.LENGTH))
 
-    def load(
-        self, settings: np.ndarray, tokens: np.ndarray, seen: Ragged | None, bias: Ragged | None
-    ) -> None:
-        """Starts the first `len(settings)` rows."""
+    def load(self, request: Request, tokens: np.ndarray) -> None:
+        """Starts as many rows as the request has records."""
+        settings, seen, bias = request.settings, request.seen, request.bias
         rows, device = len(settings), self._gpu.device
         records = np.zeros(self._rows, RECORD)
         records["settings"][:rows], records["token"][:rows] = settings, tokens
@@ -81,6 +84,8 @@ class SamplerState:
                 self._counts.index_copy_(0, upload(self._checked(places), device), upload(both, device))
         if self._bias is not None:
             self._bias.zero_()
+            if request.dense_bias is not None:
+                self._bias.view(-1, self._vocab)[:rows] = upload(request.dense_bias, device)
             if bias is not None and len(bias.data):
                 owners, entries = entries_by_row(bias, rows)
                 places = self._checked(owners * self._vocab + entries["token"])
@@ -92,7 +97,7 @@ class SamplerState:
             raise ValueError(f"a token id is outside the vocabulary of {self._vocab}")
         return places
 
-    def load_endings(self, eos: list[int], stops: list[list[int]], recent: list[list[int]]) -> None:
+    def load_endings(self, eos: list[int], stops: Sequence[Sequence[int]], recent: list[list[int]]) -> None:
         for target, lines in ((self._eos, [eos]), (self._stops, stops), (self._recent, recent)):
             if target.numel():
                 send(target, _right_aligned(lines, target.shape))
@@ -119,20 +124,14 @@ class SamplerState:
 
 def fused_sample(gpu: Gpu, logits: Tensor, request: Request) -> tuple[np.ndarray, np.ndarray, list[Fault]]:
     """`pytorch.sample`, by the kernel."""
-    (rows, vocab), settings = logits.shape, settings_by_row(request, len(logits))
-    seen, bias = (x if x is not None and len(x.data) else None for x in (request.seen, request.bias))
-    needs = Needs(bias=bias is not None, counts=seen is not None and has_penalties(settings))
+    rows, vocab = logits.shape
+    needs = Needs(bias=has_bias(request), counts=request.seen is not None and has_penalties(request.settings))
     records, most = np.zeros(rows, RECORD), max(_LOGITS_A_LAUNCH // vocab, 1)
     with isolated(gpu.device):
         for begin in range(0, rows, most):
             part, chosen = slice(begin, begin + most), np.arange(begin, min(begin + most, rows))
             state = SamplerState(gpu, len(chosen), vocab, needs)
-            state.load(
-                settings[part],
-                np.zeros_like(chosen),
-                seen and seen.select(chosen),
-                bias and bias.select(chosen),
-            )
+            state.load(request.select(chosen), np.zeros_like(chosen))
             state.draw(logits[part].detach().to(gpu.device, torch.float32))
             records[part] = state.read()
     refused = np.flatnonzero(records["finish"] == Finish.FAULT.value).tolist()

@@ -97,7 +97,7 @@ def failures(gpu: Gpu, kernels: Iterable[str]) -> dict[str, str]:
     return {kernel: reason for kernel in kernels if (reason := gpu.verdicts[kernel])}
 
 
-def shortfalls_of(failed: dict[str, str]) -> list[str]:
+def reasons_for(failed: dict[str, str]) -> list[str]:
     """One line for each distinct cause."""
     return [
         f"plain PyTorch replaces the GPU's {', '.join(k for k in failed if failed[k] == reason)}: {reason}"

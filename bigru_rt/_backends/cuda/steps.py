@@ -13,9 +13,9 @@ from ..interface import Finish
 from ..pytorch.extents import Extents
 from ..pytorch.faults import FaultLog
 from ..pytorch.frame import Frame
+from ..pytorch.plan_stepper import Start
 from ..pytorch.program import Program
-from ..pytorch.rows import Start
-from ..pytorch.stepped import Want
+from ..pytorch.stepper import Want
 from ..pytorch.tensors import copy_corner, resized
 from .buckets import Bucket, BucketedExtents, Dims
 from .device import Gpu

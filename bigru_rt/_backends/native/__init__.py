@@ -2,33 +2,41 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
+from typing import Any
+
 import numpy as np
 
-from ..interface import Fault, Request
-from .engine import NativeEngine, faults_from
+from ..interface import SETTINGS, Fault, Request
+from .engine import NativeEngine, decoded_from, faults_from, hypotheses_from
 from .extension import extension, instruction_set, supported_instruction_sets, unavailable_reason
 from .threads import default_threads
 
 __all__ = [
     "NativeEngine",
+    "decoded_from",
     "default_threads",
     "fingerprint",
+    "hypotheses_from",
     "instruction_set",
     "measure_limits",
+    "parse_settings",
     "sample",
     "supported_instruction_sets",
     "unavailable_reason",
 ]
 
 
-def sample(
-    logits: np.ndarray, request: Request, threads: int, seed: int | None = None
-) -> tuple[np.ndarray, np.ndarray, list[Fault]]:
-    """A token for each row of float32 [rows, vocab], how many tokens the filters kept, and the faults.
+def parse_settings(
+    given: dict[str, Any], rows: int, always_samples: bool, draw_seed: Callable[[], int]
+) -> tuple[np.ndarray, bool, int]:
+    """As `pytorch.parse_settings`."""
+    return extension().parse_settings(SETTINGS, given, rows, always_samples, draw_seed)
 
-    A `seed` replaces those of the request.
-    """
-    tokens, kept, faults = extension().sample(logits, request, instruction_set(), threads, seed)
+
+def sample(logits: np.ndarray, request: Request, threads: int) -> tuple[np.ndarray, np.ndarray, list[Fault]]:
+    """A token for each row of float32 [rows, vocab], how many tokens the filters kept, and the faults."""
+    tokens, kept, faults = extension().sample(logits, request, instruction_set(), threads)
     return tokens, kept, faults and faults_from(faults)
 
 

@@ -2,17 +2,31 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from ..._plan.graph import Plan
-from ..interface import Batch, Cause, Decoded, Fault, Finish, Hypothesis, Ragged, Request
+from ..interface import (
+    ENDLESS,
+    SEEN,
+    Batch,
+    Cause,
+    Column,
+    Decoded,
+    Fault,
+    Finish,
+    History,
+    Hypothesis,
+    Ragged,
+    Request,
+    Session,
+    Slots,
+)
 from .assembly import assemble
 from .extension import extension, instruction_set
 from .program import PRECISIONS
-
-_MOST_STEPS = 2**63 - 1
 
 
 class Cost(NamedTuple):
@@ -31,58 +45,60 @@ class Draws(NamedTuple):
     rescored: int  # tokens that the screened draws scored in float32, beyond their top k
 
 
-def faults_from(found: list[tuple[int, int, str]]) -> list[Fault]:
-    return [Fault(row, Cause(cause), detail) for row, cause, detail in found]
+def faults_from(found: list[tuple[Any, ...]]) -> list[Fault]:
+    return [Fault(row, Cause(cause), *details) for row, cause, *details in found]
 
 
-def _decoded(fields: tuple[Any, ...]) -> Decoded:
+def decoded_from(fields: tuple[Any, ...]) -> Decoded:
     return Decoded._make((*fields[:-1], faults_from(fields[-1])) if fields[-1] else fields)
 
 
-class NativeDecoding:
-    def __init__(self, stream: Any) -> None:
-        self._stream = stream
-
-    def run(self, steps: int) -> Decoded:
-        return _decoded(self._stream.run(min(steps, _MOST_STEPS)))
+def hypotheses_from(rows: list[list[tuple[Any, ...]]]) -> list[list[Hypothesis]]:
+    return [[Hypothesis(ids, logs, score, Finish(end)) for ids, logs, score, end in row] for row in rows]
 
 
-class NativeRows:
-    def __init__(self, state: Any) -> None:
-        self._state = state
+class NativeSession(Session):
+    def __init__(self, session: Any) -> None:
+        self._session = session
 
     def __len__(self) -> int:
-        return len(self._state)
+        return len(self._session)
 
-    def step(self, tokens: np.ndarray) -> tuple[np.ndarray, list[Fault]]:
-        scores, faults = self._state.step(tokens)
+    def append(self, tokens: Ragged, bos_id: int | None = None) -> None:
+        self._session.append(tokens, bos_id)
+
+    def feed(self, spared: int = 0) -> list[Fault]:
+        return faults_from(self._session.feed(spared))
+
+    def scores(self) -> tuple[np.ndarray, list[Fault]]:
+        scores, faults = self._session.scores()
         return scores, faults and faults_from(faults)
 
-    def feed(self, tokens: Ragged) -> list[Fault]:
-        return faults_from(self._state.feed(tokens))
-
-    def score(self, tokens: Ragged, targets: Ragged) -> tuple[np.ndarray, list[Fault]]:
-        logprobs, faults = self._state.score(tokens, targets)
+    def score(self, targets: Ragged) -> tuple[np.ndarray, list[Fault]]:
+        logprobs, faults = self._session.score(targets)
         return logprobs, faults_from(faults)
 
-    def select(self, rows: np.ndarray) -> NativeRows:
-        return NativeRows(self._state.select(rows))
+    def begin(self, request: Request) -> None:
+        self._session.begin(request)
 
-    def decode(self, request: Request) -> NativeDecoding:
-        return NativeDecoding(extension().Stream(self._state, request))
+    def decode(self, steps: int = ENDLESS) -> Decoded:
+        return decoded_from(self._session.decode(steps))
 
-    def beam_search(
-        self, request: Request, beams: int, length_penalty: float
-    ) -> tuple[list[list[Hypothesis]], list[Fault]]:
-        rows, faults = self._state.beam_search(request, beams, length_penalty)
-        found = [[Hypothesis(ids, logs, score, Finish(end)) for ids, logs, score, end in row] for row in rows]
-        return found, faults_from(faults)
+    def beam_search(self) -> tuple[list[list[Hypothesis]], list[Fault]]:
+        rows, faults = self._session.beam_search()
+        return hypotheses_from(rows), faults_from(faults)
 
-    def read_slots(self) -> list[list[np.ndarray] | None]:
-        return self._state.read_slots()
+    def fork(self, rows: np.ndarray | None = None) -> NativeSession:
+        return NativeSession(self._session.fork(rows))
 
-    def write_slots(self, slots: list[list[np.ndarray] | None]) -> None:
-        self._state.write_slots(slots)
+    def histories(self) -> list[History]:
+        return [*map(History._make, self._session.histories(SEEN))]
+
+    def slots(self) -> list[Slots]:
+        return self._session.slots()
+
+    def restore(self, histories: Sequence[History], slots: Sequence[Slots]) -> None:
+        self._session.restore(histories, slots)
 
 
 class NativeEngine:
@@ -115,22 +131,17 @@ class NativeEngine:
     def draws(self) -> Draws:
         return Draws(*self._model.draws())
 
-    def forward(self, batch: Batch) -> tuple[list[np.ndarray | list[np.ndarray]], list[Fault]]:
+    def forward(self, batch: Batch) -> tuple[list[Column], list[Fault]]:
         outputs, faults = self._model.forward(batch)
         return outputs, faults and faults_from(faults)
 
-    def prefill(self, batch: Batch) -> tuple[NativeRows, list[Fault]]:
-        state, faults = self._model.prefill(batch)
-        return NativeRows(state), faults_from(faults)
+    def prefill(self, batch: Batch, keep_tokens: bool = False) -> tuple[NativeSession, list[Fault]]:
+        session = extension().Session(self._model, batch, keep_tokens)
+        return NativeSession(session), faults_from(session.take_faults())
 
     def generate(self, batch: Batch, request: Request) -> Decoded:
-        return _decoded(self._model.generate(batch, request))
+        return decoded_from(self._model.generate(batch, request))
 
-    def read_request(self, request: Request) -> Any:
-        """The request in the form that `repeat` takes, which suits any native engine."""
-        return extension().ReadRequest(request)
-
-    def repeat(self, request: Any, symbols: np.ndarray, ids: np.ndarray, seed: int | None) -> Decoded | None:
-        """`generate` on one input, with the seed replaced if one is given. None if a row has a fault."""
-        fields = self._model.repeat(request, symbols, ids, seed)
-        return None if fields[-1] else tuple.__new__(Decoded, fields)
+    def batcher(self, max_rows: int, histogram_bounds: Sequence[float]) -> Any:
+        """A `_native.Batcher`, whose threads the caller provides."""
+        return extension().Batcher(self._model, max_rows, histogram_bounds)

@@ -37,7 +37,7 @@ def _const(section: SectionBuilder, node: Node) -> Strided:
 
 @lowers("token")
 def _token(section: SectionBuilder, node: Node) -> Strided:
-    return Strided.filling(Buffer(1, Space.TOKEN), ())
+    return Strided.filling(Buffer(1, Space.INPUT), ())
 
 
 @lowers("view", "reshape")

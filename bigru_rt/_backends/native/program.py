@@ -21,7 +21,7 @@ HostFunction = Callable[[list[np.ndarray], list[int]], np.ndarray | None]
 
 
 class Space(enum.IntEnum):
-    CONSTANT, START, KEPT, STEP, STATE, NEXT, TOKEN = range(7)
+    CONSTANT, START, KEPT, STEP, STATE, NEXT, INPUT = range(7)
 
 
 class Op(enum.IntEnum):

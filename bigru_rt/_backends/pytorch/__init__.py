@@ -2,6 +2,17 @@
 
 from .engine import TorchEngine
 from .sampler import Sampler, sample
-from .stepped import Stepped, SteppedRows, Want
+from .session import SteppedSession
+from .settings import parse_settings
+from .stepper import Stepped, Stepper, Want
 
-__all__ = ["Sampler", "Stepped", "SteppedRows", "TorchEngine", "Want", "sample"]
+__all__ = [
+    "Sampler",
+    "Stepped",
+    "SteppedSession",
+    "Stepper",
+    "TorchEngine",
+    "Want",
+    "parse_settings",
+    "sample",
+]

@@ -1,18 +1,18 @@
-"""Beam search, by the rules in `interface.Rows.beam_search`. All rows' beams step as one batch."""
+"""Beam search, by the rules in `interface.Session.beam_search`. All rows' beams step as one batch."""
 
 from __future__ import annotations
 
 import math
+from collections.abc import Iterator
 from typing import NamedTuple
 
 import numpy as np
 from torch import Tensor
 
 from ..interface import Cause, Fault, Finish, Hypothesis, Request
-from .decoding import feed_prefixes, initial_finish
 from .rules import Rules
 from .sampler import adjusted
-from .stepped import SteppedRows, Want
+from .stepper import Stepper, Want
 from .tensors import download, isolated
 
 
@@ -23,11 +23,13 @@ class Beam(NamedTuple):
     total: float
 
 
-class Search:
+class BeamSearch:
     """One row's beams and hypotheses."""
 
-    def __init__(self, row: int, rules: Rules, width: int, length_penalty: float) -> None:
-        self.row, self._rules, self._width, self._length_penalty = row, rules, width, length_penalty
+    def __init__(self, row: int, rules: Rules) -> None:
+        assert rules.request.search is not None
+        self.row, self._rules = row, rules
+        self._width, self._length_penalty, self._early_stopping = rules.request.search
         self.beams = [Beam(row, [], [], 0.0)]
         self.found: list[Hypothesis] = []
 
@@ -48,7 +50,7 @@ class Search:
         rules, parents = self._rules, self.beams
         totals = (gains + np.array([beam.total for beam in parents])[:, None]).reshape(-1)
         self.beams = []
-        for rank, place in enumerate(_best(totals, self._width * (1 + len(rules.eos) + len(rules.stops)))):
+        for rank, place in enumerate(_best_first(totals, 2 * self._width)):
             k, token = divmod(place, gains.shape[1])
             tokens, chances = [*parents[k].tokens, token], [*parents[k].logprobs, logprobs[k, token]]
             beam = Beam(offset + k, tokens, chances, float(totals[place]))
@@ -63,52 +65,61 @@ class Search:
             for beam in self.beams:
                 self.keep(beam, Finish.LENGTH)
             self.beams = []
-        elif self.beams and len(self.found) == self._width:
-            reachable = max(self._score(self.beams[0].total, n) for n in (length + 1, budget))
-            if reachable <= self.found[-1].score:
-                self.beams = []
+        elif self.beams and self._is_settled(length, budget):
+            self.beams = []
+
+    def _is_settled(self, length: int, budget: int) -> bool:
+        if len(self.found) < self._width:
+            return False
+        if self._early_stopping is True:
+            return True
+        lengths = (length,) if self._early_stopping is False else (length + 1, budget)
+        return max(self._score(self.beams[0].total, n) for n in lengths) <= self.found[-1].score
 
 
-def _best(totals: np.ndarray, count: int) -> list[int]:
-    """The places of the highest finite totals, best first, with ties in order."""
-    cut = np.partition(totals, -count)[-count] if count < len(totals) else -math.inf
-    places = np.flatnonzero((totals >= cut) & (totals > -math.inf))
-    return places[np.argsort(-totals[places], kind="stable")][:count].tolist()
+def _best_first(totals: np.ndarray, count: int) -> Iterator[int]:
+    """The places of the finite totals, with ties in order. It sorts `count` of them, and more if need be."""
+    done = 0
+    while done < len(totals):
+        cut = np.partition(totals, -count)[-count] if count < len(totals) else -math.inf
+        places = np.flatnonzero((totals >= cut) & (totals > -math.inf))
+        yield from places[np.argsort(-totals[places], kind="stable")][done:count].tolist()
+        done, count = count, 4 * count
 
 
-def _gains(logits: Tensor, draw: Request) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """The log_softmax after and before bias and penalties, and which lines hold a NaN."""
+def _gains(logits: Tensor, draw: Request) -> tuple[np.ndarray, np.ndarray]:
+    """The log_softmax after and before bias and penalties. A line whose best is not finite stays as it is."""
     with isolated(logits.device):
         changed = adjusted(logits, draw, draw.settings)
-        best, winners = map(download, changed.max(-1))
-        gains, logprobs = download(changed.log_softmax(-1)), download(logits.float().log_softmax(-1))
-    gains[~np.isfinite(best)] = -math.inf
-    gains[best == math.inf, winners[best == math.inf]] = 0
-    return gains, logprobs, np.isnan(best)
+        gains = changed.log_softmax(-1).where(changed.amax(-1, keepdim=True).isfinite(), changed)
+        return download(gains), download(logits.float().log_softmax(-1))
 
 
-def beam_search(
-    rows: SteppedRows, request: Request, width: int, length_penalty: float
-) -> tuple[list[list[Hypothesis]], list[Fault]]:
-    rules = Rules(request, len(rows))
-    searches = [Search(row, rules, width, length_penalty) for row in range(len(rows))]
-    state, finish = rows.select(np.arange(len(rows))), initial_finish(rules, rows.dead)
-    last, faults = feed_prefixes(state, rules, finish == Finish.RUNNING.value)
+def beam_search(roots: Stepper, rules: Rules) -> tuple[list[list[Hypothesis]], list[Fault]]:
+    """The roots have been fed all but their last token, and are left as they are."""
+    searches = [BeamSearch(row, rules) for row in range(len(roots))]
+    stepper, faults = roots, []
     for search in searches:
-        if finish[search.row] == Finish.LENGTH.value:
-            search.keep(search.beams[0], Finish.LENGTH)
-        if finish[search.row] != Finish.RUNNING.value or state.dead[search.row]:
+        if roots.dead[search.row]:
             search.beams = []
+        elif rules.first_finish(search.row) != Finish.RUNNING:
+            search.keep(search.beams.pop(), Finish.LENGTH)
 
     while live := [(search.row, beam) for search in searches for beam in search.beams]:
-        state = state.select(np.array([beam.parent for _, beam in live], np.int64))
-        tokens = np.array([beam.tokens[-1] if beam.tokens else last[row] for row, beam in live], np.int64)
-        stepped = state.advance(np.arange(len(live)), tokens, Want.LOGITS)
+        stepper = stepper.select(np.array([beam.parent for _, beam in live], np.int64))
+        tokens = [beam.tokens[-1] if beam.tokens else rules.histories[row].tokens[-1] for row, beam in live]
+        stepped = stepper.advance(np.arange(len(live)), np.array(tokens, np.int64), Want.LOGITS)
         assert stepped.logits is not None
-        draw = rules.next_draw([row for row, _ in live], [beam.tokens for _, beam in live])
-        gains, logprobs, has_nan = _gains(stepped.logits, draw)
-        trouble = [*stepped.faults, *(Fault(k, Cause.NAN) for k in np.flatnonzero(has_nan).tolist())]
-        failed = {live[fault.row][0]: fault for fault in reversed(trouble)}
+        draw = rules.next_draw([row for row, _ in live], [beam.tokens for _, beam in live], roots.vocab)
+        gains, logprobs = _gains(stepped.logits, draw)
+        failed = {live[fault.row][0]: fault for fault in reversed(stepped.faults)}
+        for line, (row, beam) in zip(gains, live):
+            if rules.constrains and row not in failed:
+                rules.constrain(line, row, beam.tokens)
+            if math.isnan(line[best := line.argmax()]):
+                failed.setdefault(row, Fault(row, Cause.NAN))
+            elif line[best] == math.inf:  # it is certain
+                line[:], line[best] = -math.inf, 0
         end = 0
         for search in (search for search in searches if search.beams):
             begin, end = end, end + len(search.beams)
@@ -119,4 +130,6 @@ def beam_search(
             search.extend(begin, gains[begin:end], logprobs[begin:end])
             if not search.beams and not search.found:
                 faults.append(Fault(search.row, Cause.ALL_BANNED))
-    return [search.found for search in searches], sorted(faults)
+        if rules.request.on_step:
+            rules.request.on_step()
+    return [search.found for search in searches], faults

@@ -1,28 +1,36 @@
-"""The engine: runs a plan's start, and hands the decoding to `TorchRows`."""
+"""The engine: runs a plan's start, and hands the decoding to a session."""
 
 from __future__ import annotations
 
 import math
-import sys
 
 import numpy as np
 import torch
 
 from ..._plan.graph import Node, Plan
-from ..interface import Batch, Decoded, Fault, Request
+from ..interface import Batch, Column, Decoded, Fault, Request
 from .extents import Extents
 from .fitting import misfits
 from .frame import Frame, unpadded
 from .kernels import Kernels
+from .plan_stepper import Start, TorchStepper
 from .program import Program
-from .rows import Start, TorchRows
+from .session import SteppedSession
 from .tensors import corner, download, isolated, upload
 
 
-def padded_input(column: np.ndarray, node: Node, extents: Extents, shape: tuple[int, ...]) -> np.ndarray:
+def _flattened(batch: Batch) -> Batch:
+    """With each column as one float32 array."""
+    columns = (
+        np.concatenate([row.ravel() for row in c]) if isinstance(c, list) else c for c in batch.columns
+    )
+    return Batch(batch.symbols, [np.ascontiguousarray(column, np.float32) for column in columns])
+
+
+def padded_input(column: Column, node: Node, extents: Extents, shape: tuple[int, ...]) -> np.ndarray:
     """A copy of the rows' elements, laid out in `shape` with zeros around them."""
     sizes = [extents.sizes(dim) for dim in node.shape]
-    flat, result = column.reshape(-1), np.zeros(shape, np.float32)
+    flat, result = np.ravel(column), np.zeros(shape, np.float32)
     if all(len(set(size)) == 1 for size in sizes):
         common = (extents.rows, *(size[0] for size in sizes))
         result[corner(common)] = flat.reshape(common)
@@ -34,9 +42,9 @@ def padded_input(column: np.ndarray, node: Node, extents: Extents, shape: tuple[
     return result
 
 
-def ceiling_of(ids: np.ndarray) -> float:
+def ceiling_of(ids: Column) -> float:
     """A number above all the ids; infinite if one is negative or NaN. It spares a check on the device."""
-    return float(np.floor(ids.max(initial=0))) + 1 if ids.min(initial=0) >= 0 else math.inf
+    return float(np.floor(np.max(ids, initial=0))) + 1 if np.min(ids, initial=0) >= 0 else math.inf
 
 
 class TorchEngine:
@@ -52,20 +60,24 @@ class TorchEngine:
     def describe(self) -> list[str]:
         return [f"backend: PyTorch {torch.__version__} on {self.device}, {self.program.precision} weights"]
 
-    def forward(self, batch: Batch) -> tuple[list[np.ndarray | list[np.ndarray]], list[Fault]]:
-        outputs: list[np.ndarray | list[np.ndarray]] = []
+    def forward(self, batch: Batch) -> tuple[list[Column], list[Fault]]:
+        outputs: list[Column] = []
         with isolated(self.device):
-            frame = self._start(batch)
+            frame = self._start(_flattened(batch))
             for node in self.program.plan.outputs:
                 rows = unpadded(download(frame[node]), node, frame.extents)
                 agree = len({row.shape for row in rows}) == 1
                 outputs.append(np.stack(rows) if agree else [row.copy() for row in rows])
             return outputs, frame.faults.read(frame.extents)
 
-    def prefill(self, batch: Batch) -> tuple[TorchRows, list[Fault]]:
+    def prefill(self, batch: Batch, keep_tokens: bool = False) -> tuple[SteppedSession, list[Fault]]:
+        stepper, faults = self._prefill(batch)
+        return self._session(stepper, keep_tokens, keeps_state=True), faults
+
+    def _prefill(self, batch: Batch) -> tuple[TorchStepper, list[Fault]]:
         plan = self.program.plan
         with isolated(self.device):
-            frame = self._start(batch)
+            frame = self._start(_flattened(batch))
             extents, faults = frame.extents, frame.faults.read(frame.extents)
             start = Start(extents, {node: frame[node] for node in self.program.kept})
             slots = [frame[node] for node in plan.outputs] or [
@@ -74,15 +86,18 @@ class TorchEngine:
             ]
         dead = np.zeros(extents.rows, bool)
         dead[[fault.row for fault in faults]] = True
-        return self._rows(start, slots, dead), faults
+        return TorchStepper(self.program, start, slots, dead), faults
 
     def generate(self, batch: Batch, request: Request) -> Decoded:
-        rows, faults = self.prefill(batch)
-        decoded = rows.decode(request).run(sys.maxsize)
+        stepper, faults = self._prefill(batch)
+        session = self._session(stepper, keep_tokens=False, keeps_state=False)
+        session.begin(request)
+        decoded = session.decode()
         return decoded._replace(faults=sorted(faults + decoded.faults))
 
-    def _rows(self, start: Start, slots: list[torch.Tensor], dead: np.ndarray) -> TorchRows:
-        return TorchRows(self.program, start, slots, dead)
+    def _session(self, stepper: TorchStepper, keep_tokens: bool, keeps_state: bool) -> SteppedSession:
+        """Without `keeps_state`, nobody looks at the rows after they have been decoded."""
+        return SteppedSession(stepper, keep_tokens)
 
     def _start(self, batch: Batch) -> Frame:
         program, plan = self.program, self.program.plan

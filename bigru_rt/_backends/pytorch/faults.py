@@ -57,5 +57,5 @@ def described(nodes: Sequence[Node], code: int, index: float, row: int, extents:
         return Fault(row, Cause.SHAPE, f"a size read from a tensor is {index:g}")
     if node.definition.table is not None:
         count = extents.sizes(node.inputs[node.definition.table].shape[0])[row]
-        return Fault(row, Cause.INDEX, f"index {index:.0f} is outside [0, {count})")
+        return Fault(row, Cause.INDEX, value=float(index), size=count)
     return Fault(row, Cause.GUARD, node["reason" if node.op == "guard" else "label"])

@@ -10,7 +10,7 @@ from ..._plan.graph import Node, Plan, Step
 from ..._plan.sizes import evaluate
 from .fitting import conditions
 from .kernels import Kernels
-from .stepped import Want
+from .stepper import Want
 from .tensors import upload
 
 PRECISIONS = ("float32", "bfloat16", "bfloat16_dot", "float16", "int8")

@@ -59,6 +59,9 @@ def adjusted(logits: Tensor, request: Request, settings: np.ndarray) -> Tensor:
     (rows, vocab), device = logits.shape, logits.device
     result = logits.detach().to(torch.float32, copy=True, memory_format=torch.contiguous_format)
     flat = result.view(-1)
+    if request.dense_bias is not None:
+        dense = upload(request.dense_bias, device)
+        result.add_(dense).masked_fill_(dense == -math.inf, -math.inf)
     if request.bias is not None and len(request.bias.data):
         owners, entries = entries_by_row(request.bias, rows)
         index, bias = (

@@ -1,0 +1,134 @@
+"""Chooses where a plan runs."""
+
+from __future__ import annotations
+
+import gc
+import os
+import re
+import sys
+import weakref
+from dataclasses import dataclass, field
+from typing import Any
+
+from .._backends import native
+from .._backends.interface import Engine
+from .._checks import count, one_of
+from .._oom import is_out_of_memory
+from .._plan.graph import Plan
+
+_PRECISIONS = ("float32", "bfloat16", "bfloat16_dot", "float16", "int8")
+_MOST_THREADS = 1024
+OUT_OF_MEMORY = "the GPU ran out of memory; running on the CPU until to('cuda')"
+
+
+@dataclass
+class Options:
+    device: str = "auto"
+    backend: str = "auto"
+    threads: int | None = None
+    precision: str = "float32"
+    strict: bool = False
+
+    def __post_init__(self) -> None:
+        self.device = str(self.device)  # a torch.device will do
+        if not re.fullmatch(r"auto|cpu|cuda(:\d+)?", self.device):
+            raise ValueError(f"device must be 'auto', 'cpu', 'cuda' or 'cuda:N', not {self.device!r}")
+        one_of("backend", self.backend, ("auto", "torch"))
+        one_of("precision", self.precision, _PRECISIONS)
+        if self.threads is not None:
+            self.threads = count("threads", self.threads)
+            if self.threads > _MOST_THREADS:
+                raise ValueError(f"threads must be at most {_MOST_THREADS}, not {self.threads}")
+
+
+@dataclass(eq=False)
+class Placement:
+    engine: Engine
+    device: str
+    fallback_reasons: list[str] = field(default_factory=list)  # how it falls short of what was asked for
+
+    def __post_init__(self) -> None:
+        self.is_gpu = self.device != "cpu"
+        self.chunk_rows = 2048 if self.is_gpu else 256
+        # What states and streams keep on this GPU lives here, so that leaving the GPU frees all of it.
+        self.held: weakref.WeakKeyDictionary[Any, Any] = weakref.WeakKeyDictionary()
+        self._others: dict[int, tuple[Plan, Engine]] = {}
+
+    def engine_for(self, plan: Plan, options: Options) -> Engine:
+        """For another form of the model, in the same place."""
+        if id(plan) not in self._others:
+            other = on_gpu(plan, self.device, options) if self.is_gpu else on_cpu(plan, options)
+            self._others[id(plan)] = plan, other.engine
+        return self._others[id(plan)][1]
+
+
+def count_gpus() -> int:
+    # Without a driver there is no reason to spend seconds on importing torch.
+    if "torch" not in sys.modules and not any(map(os.path.exists, ("/dev/nvidiactl", "/dev/dxg"))):
+        return 0
+    import torch
+
+    return torch.cuda.device_count() if torch.cuda.is_available() else 0
+
+
+def release_gpu_memory() -> None:
+    gc.collect()
+    if "torch" in sys.modules:
+        sys.modules["torch"].cuda.empty_cache()
+
+
+def _in_pytorch(plan: Plan, device: str, precision: str) -> Engine:
+    from .._backends.pytorch import TorchEngine
+
+    return TorchEngine(plan, device, precision)
+
+
+def on_cpu(plan: Plan, options: Options) -> Placement:
+    if options.backend == "torch":
+        return Placement(_in_pytorch(plan, "cpu", options.precision), "cpu")
+    if reason := native.unavailable_reason():
+        return Placement(
+            _in_pytorch(plan, "cpu", options.precision), "cpu", [f"{reason}; running in pure PyTorch"]
+        )
+    precision, fallback_reasons = options.precision, []
+    if precision == "float16":
+        precision, fallback_reasons = "float32", ["float16 weights need a GPU; using float32"]
+    return Placement(
+        native.NativeEngine(plan, options.threads or native.default_threads(), precision),
+        "cpu",
+        fallback_reasons,
+    )
+
+
+def on_gpu(plan: Plan, device: str, options: Options) -> Placement:
+    if options.backend == "torch":
+        return Placement(_in_pytorch(plan, device, options.precision), device)
+    from .._backends.cuda import CudaEngine
+
+    engine = CudaEngine(plan, device, options.precision)
+    return Placement(engine, device, list(engine.fallback_reasons))
+
+
+def place(plan: Plan, options: Options) -> Placement:
+    device = "cuda" if options.device == "auto" else options.device
+    if device == "cpu":
+        return on_cpu(plan, options)
+    if count_gpus() <= int(device.partition(":")[2] or 0):
+        reason = (
+            None if options.device == "auto" else f"there is no CUDA device {device!r}; running on the CPU"
+        )
+        return on_cpu_because(reason, plan, options)
+    try:
+        return on_gpu(plan, device, options)
+    except Exception as error:
+        if not is_out_of_memory(error):
+            raise
+    release_gpu_memory()  # out here, the traceback no longer holds the half-built engine
+    return on_cpu_because(OUT_OF_MEMORY, plan, options)
+
+
+def on_cpu_because(reason: str | None, plan: Plan, options: Options) -> Placement:
+    placement = on_cpu(plan, options)
+    if reason:
+        placement.fallback_reasons.insert(0, reason)
+    return placement

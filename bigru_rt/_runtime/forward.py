@@ -1,0 +1,126 @@
+"""A compiled forward pass."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from .._backends.interface import Batch, Column
+from .._nests import leaves, map_nest
+from .._plan import ops
+from .._plan.causal import NotCausal, in_chunks
+from .._plan.graph import Plan
+from .._plan.optimise import optimise
+from .._plan.sizes import symbols_in
+from .._signature import OutputSpec
+from .arrays import like
+from .compiled import Compiled
+from .model import CompiledModel
+
+
+def _typed(array: np.ndarray, spec: OutputSpec, device: Any) -> Any:
+    if spec.dtype.startswith("complex") and array.dtype.kind != "c":
+        array = array[..., 0] + 1j * array[..., 1]
+    result = like(array.astype("float32" if spec.dtype == "bfloat16" else spec.dtype, copy=False), device)
+    return (
+        result.to(sys.modules["torch"].bfloat16)
+        if spec.dtype == "bfloat16" and device is not None
+        else result
+    )
+
+
+def _joined(output: Column, spec: OutputSpec, device: Any) -> Any:
+    """The rows along the model's own batch axis, or a list of them if they differ in shape."""
+    if isinstance(output, list):
+        if len({row.shape for row in output}) > 1:
+            rows = (
+                row if spec.adds_axis or row.shape[spec.axis] != 1 else row.squeeze(spec.axis)
+                for row in output
+            )
+            return [_typed(row, spec, device) for row in rows]
+        output = np.stack(output)
+    moved = np.ascontiguousarray(np.moveaxis(output, 0, spec.axis)) if spec.axis else output
+    if not spec.adds_axis:
+        shape, axis = moved.shape, spec.axis
+        moved = moved.reshape(*shape[:axis], shape[axis] * shape[axis + 1], *shape[axis + 2 :])
+    return _typed(moved, spec, device)
+
+
+def assembled(model: CompiledModel, outputs: Sequence[Column], device: Any) -> Any:
+    def filled(leaf: Any) -> Any:
+        return _joined(outputs[leaf.index], leaf, device) if isinstance(leaf, OutputSpec) else leaf
+
+    template = model.signature.outputs
+    return (
+        filled(template) if isinstance(template, OutputSpec) else map_nest(template, filled, {}, objects=True)
+    )
+
+
+def _no_rows(model: CompiledModel, batch: Batch) -> list[Column]:
+    if model.plan is None:
+        specs = [
+            leaf for _, leaf in leaves(model.signature.outputs, "", True) if isinstance(leaf, OutputSpec)
+        ]
+        return [np.empty((0, *[1] * (1 + max(spec.axis for spec in specs))))] * len(specs)
+    sizes = [1] * model.plan.symbols
+    for spec, column in zip(model.signature.inputs, batch.columns):
+        for dim, size in zip(spec.shape, np.shape(column)[1:]):
+            for index in symbols_in(dim):
+                sizes[index] = max(size, 1)
+    return [np.empty((0, *(max(n, 0) for n in ops.concrete(x.shape, sizes)))) for x in model.plan.outputs]
+
+
+def forward(model: CompiledModel, batch: Batch, device: Any) -> Any:
+    return assembled(model, model.engine.forward(batch) if len(batch) else _no_rows(model, batch), device)
+
+
+class Forward(Compiled):
+    """A model without decoding, from `compile_forward` or `load`."""
+
+    _chunked: tuple[CompiledModel, Plan] | None = None  # a model, and its plan for chunks
+
+    def __call__(self, *inputs: Any) -> Any:
+        """What the model returns. An output whose shape differs between rows is a list of rows."""
+        model = self._model
+        return forward(model, *model.read(inputs))
+
+    def chunked(self) -> ChunkedForward:
+        """Takes a long sequence piece by piece. For models that only look back, such as one-way GRUs."""
+        model, known = self._model, self._chunked
+        if known is None or known[0] is not model:
+            try:
+                if model.unoptimised_plan is None:
+                    raise NotCausal("it runs in its own code")
+                known = self._chunked = model, optimise(in_chunks(model.unoptimised_plan))
+            except NotCausal as error:
+                raise ValueError(f"the model cannot be fed in chunks: {error}") from None
+        return ChunkedForward(*known)
+
+
+class ChunkedForward:
+    """The state between the chunks of one batch of sequences. A call that raises leaves it as it was."""
+
+    def __init__(self, model: CompiledModel, plan: Plan) -> None:
+        self._model, self._plan = model, plan
+        self._carried: list[np.ndarray] | None = None
+
+    def feed(self, *inputs: Any) -> Any:
+        """The model's outputs: those for each position cover this chunk, and the others all that was fed."""
+        model, plan = self._model, self._plan
+        batch, device = model.read(inputs)
+        if batch.misfit:
+            raise ValueError(batch.misfit)
+        if self._carried and len(self._carried[0]) != len(batch):
+            raise ValueError(f"this chunk has {len(batch)} rows, but the first had {len(self._carried[0])}")
+        if not len(batch):
+            return forward(model, batch, device)
+        states = plan.inputs[len(inputs) :]
+        carried = self._carried or [np.zeros((len(batch), *ops.concrete(x.shape, ())), "f") for x in states]
+        batch.columns = [*batch.columns, *carried]
+        outputs = model.engine.forward_other(plan, batch, refusal="that code cannot be fed in chunks")
+        result = assembled(model, outputs, device)
+        self._carried = [np.array(output, np.float32) for output in outputs[-len(states) :]]
+        return result
