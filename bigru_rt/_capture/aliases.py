@@ -188,7 +188,7 @@ class Aliases:
     def read(self, tensor: Tensor) -> Node:
         alias, trace = self.of(tensor), self._trace
         cell = alias.cell
-        is_in_loop = trace.site in cell.readers or (bool(trace.repeats) and not cell.is_rolled)
+        is_in_loop = trace.site in cell.readers or (trace.has_loops and not cell.is_rolled)
         if is_in_loop and cell.phase == trace.phase and _is_direct(alias.lens):
             cell.readers.add(trace.site)
             return without_concats(_forwarded(cell, alias.lens))

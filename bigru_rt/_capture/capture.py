@@ -16,7 +16,7 @@ from .._plan.sizes import Shape
 from .._signature import Signature
 from .cautions import cautions
 from .foreign_start import LABEL, ForeignStart
-from .generality import general_plan
+from .generality import Recordings
 from .own_loop import OwnLoop
 from .probes import LONG, Probe, Prober, Row
 from .settings import for_capture
@@ -58,10 +58,10 @@ def _accepts(model: UserModel, first: list[int], row: Row) -> bool:
     return True
 
 
-def _token_source(signature: Signature, avoid: set[int], seed: int) -> Callable[[int], list[int]]:
-    """Ids that are unlike the special ones and the model's sizes, so that they can be told by value."""
+def _token_source(signature: Signature, seed: int) -> Callable[[int], list[int]]:
+    """Ids that are unlike the special ones, on which a model may branch."""
     ids = [t for t in range(min(signature.vocabulary, 2**20)) if t not in signature.eos_ids] or [0]
-    clear = [t for t in ids if t > 4 and t != signature.pad_id and t not in avoid]
+    clear = [t for t in ids if t > 4 and t != signature.pad_id]
     generator = random.Random(seed)
     # The last tries keep to low ids, in case the model scores more tokens than it can read.
     pool = (clear if len(clear) >= _RECORDED_STEPS else ids)[: 16 if seed > 1 else None]
@@ -83,12 +83,17 @@ def _sizes_to_avoid(model: UserModel, row: Row) -> set[int]:
 
 
 def _recorded(
-    model: UserModel, signature: Signature, probes: Sequence[Probe], seed: int
+    model: UserModel, signature: Signature, probes: tuple[Probe, Probe], seed: int, make: MakeEngine
 ) -> tuple[Plan, Signature]:
     """The plan, and the signature with any EOS that a loop stops at. The second probe is for loops."""
-    avoid = _sizes_to_avoid(model, probes[0].row) | {n for probe in probes for n in probe.sizes}
-    tokens = _token_source(signature, avoid, seed)(_RECORDED_STEPS)
-    plan = general_plan(lambda probe: model.record(probe.row, signature, probe.sizes, tokens), *probes)
+    tokens = _token_source(signature, seed)(_RECORDED_STEPS)
+
+    def agrees(plan: Plan, probe: Probe) -> bool:
+        with contextlib.suppress(Unsupported):
+            return bool(verify(model, make(optimise(plan)), [probe], lambda _: tokens[:1]).passed)
+        return False
+
+    plan = Recordings(model, signature, tokens, *probes, agrees).general_plan()
     if isinstance(model, OwnLoop):
         signature = replace(signature, eos_ids=tuple(dict.fromkeys((*signature.eos_ids, *model.stops))))
     return plan, signature
@@ -116,17 +121,15 @@ class _Attempts:
 
     def _attempt(self, model: UserModel, probe: Probe, seed: int) -> Captured:
         recorded = probe, self.prober.unlike(probe, self._avoid)
-        plan, signature = _recorded(model, self.signature, recorded, seed)
+        plan, signature = _recorded(model, self.signature, recorded, seed, self._make)
         probes = self.prober.for_verifying(LONG) + self.prober.at_sizes(
             edges(plan, self.prober.example_sizes)
         )
-        findings = verify(model, self._make(optimise(plan)), probes, _token_source(signature, set(), seed))
+        findings = verify(model, self._make(optimise(plan)), probes, _token_source(signature, seed))
         eased, tripped = list[Probe](), [probe for probe, _ in findings.tripped if probe.is_ordinary]
         if tripped and (trial := with_boundaries(plan, tripped)).effects != plan.effects:
             with contextlib.suppress(Unsupported):
-                better = verify(
-                    model, self._make(optimise(trial)), probes, _token_source(signature, set(), seed)
-                )
+                better = verify(model, self._make(optimise(trial)), probes, _token_source(signature, seed))
                 if not better.shortfalls:
                     plan, eased, findings = trial, tripped, better
         lengths = {probe.sizes for probe in findings.passed}
@@ -160,11 +163,11 @@ class _Attempts:
 def _again(model: UserModel, precedent: Precedent, make: MakeEngine) -> Captured | None:
     """The model with new weights, if it records as it did before and still agrees on one row."""
     try:
-        plan, signature = _recorded(model, precedent.signature, precedent.probes, precedent.seed)
+        plan, signature = _recorded(model, precedent.signature, precedent.probes, precedent.seed, make)
         plan = with_boundaries(plan, precedent.eased)
         if _operations(plan) != precedent.operations:
             return None
-        tokens = _token_source(signature, set(), precedent.seed)
+        tokens = _token_source(signature, precedent.seed)
         probes = precedent.findings.passed[:1]
         agrees = verify(model, make(optimise(plan)), probes, lambda _: tokens(_RECORDED_STEPS)).passed
     except Exception:  # the full search will meet it again, and report it
@@ -233,5 +236,5 @@ def capture(
         if precedent is not None and (best := _again(model, precedent, make)):
             return best
         best = _search(model, rows, _described(model, rows[0], signature), make)
-        tokens = _token_source(best.signature, set(), 0)(2)
+        tokens = _token_source(best.signature, 0)(2)
         return replace(best, cautions=tuple(cautions(model, rows[0], tokens)))

@@ -124,7 +124,7 @@ def _may_outgrow(trace: Trace, node: Node) -> bool:
     kind, below = _kind(node), [fold_up(x, trace.magnitudes, _largest) for x in node.inputs]
     if kind == "sum" and len(below) == 1:
         return below[0] > 1  # an axis is no longer than FLOAT32_EXACT
-    if trace.repeats:  # a loop may turn more often than it did here
+    if trace.has_loops:  # a loop may turn more often than it did here
         return kind in (*_GROWING, *_SUMS)
     if kind in ("add", "sub", "mul"):
         return (math.prod(below) if kind == "mul" else sum(below)) > FLOAT32_EXACT

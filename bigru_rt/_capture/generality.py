@@ -4,15 +4,18 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Callable, Iterable
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
 import numpy as np
 
 from .._plan.graph import Node, Plan
 from .._plan.interning import signature
 from .._plan.simplify import simplify
+from .._signature import Signature
 from .probes import Probe
-from .trace import Repeat
+from .stops import Steering, find_stop, never_stopping, with_turns
+from .trace import Repeat, Stop, Trace
+from .user_model import UserModel
 
 
 def _same_node(a: Node, b: Node) -> bool:
@@ -40,18 +43,52 @@ def _without(plan: Plan, repeats: Iterable[Repeat]) -> Plan:
     return simplify(replace(plan, effects=tuple(x for x in plan.effects if key(x) not in dropped)))
 
 
-def general_plan(record: Callable[[Probe], tuple[Plan, list[Repeat]]], probe: Probe, other: Probe) -> Plan:
-    """The recorded plan, simplified. A loop keeps its guard unless a second recording shows it needless.
+@dataclass(frozen=True)
+class Recordings:
+    """Two recordings of a model. Whatever still depends on how often a loop turned makes them differ."""
 
-    Whatever still depends on how often a loop turned makes the two plans differ.
-    """
-    plan, repeats = record(probe)
-    with contextlib.suppress(Exception):
-        if repeats and other is not probe:
-            second, again = record(other)
-            values = {repeat.turns: repeat.value for repeat in again}
-            varied = {x.turns for x in repeats if values.get(x.turns, x.value) != x.value}
-            general = _without(plan, (repeat for repeat in repeats if repeat.turns in varied))
-            if _same_plan(general, _without(second, (repeat for repeat in again if repeat.turns in varied))):
+    model: UserModel
+    signature: Signature
+    tokens: list[int]
+    probe: Probe
+    other: Probe
+    agrees: Callable[[Plan, Probe], bool]  # with the model
+
+    def _record(self, probe: Probe, stop: Stop | None = None) -> tuple[Plan, Trace]:
+        return self.model.record(probe.row, self.signature, probe.sizes, self.tokens, stop)
+
+    def _stop_of(self, trace: Trace, probe: Probe) -> Stop | None:
+        return find_stop(trace, lambda: self.model.run(probe.row, self.tokens[:1]))
+
+    def _common(self, first: tuple[Plan, Trace], stop: Stop | None) -> Plan | None:
+        (plan, trace), (second, again) = first, self._record(self.other, stop)
+        varied = [
+            n for n, x in trace.repeats.items() if n in again.repeats and again.repeats[n].value != x.value
+        ]
+        general = _without(plan, (trace.repeats[n] for n in varied))
+        return general if _same_plan(general, _without(second, (again.repeats[n] for n in varied))) else None
+
+    def _until(self, stop: Stop, trace: Trace) -> Plan | None:
+        taken = [x.value + near for x in trace.repeats.values() for near in (-1, 0, 1)]
+        first, *others = with_turns(stop, taken)
+        second = next(other for other in others if other.turns != first.turns)
+        if trace.repeats:  # its bound may follow a length
+            second = second._replace(most=(self._stop_of(trace, self.other) or second).most)
+        plan = self._common(self._record(self.probe, first), second)
+        if plan is None or stop.must_stop:
+            return plan
+        with Steering(stop.line, stop.goes_on, None):  # the one way through the loop that was not recorded
+            ends_alike = self.agrees(never_stopping(plan), self.probe)
+        return plan if ends_alike else self._until(stop._replace(must_stop=True), trace)
+
+    def general_plan(self) -> Plan:
+        """Simplified. A loop keeps its guards unless the second recording shows them needless."""
+        plan, trace = self._record(self.probe)
+        # Wherever rolling fails, the unrolled plan and its guards are still right.
+        with contextlib.suppress(Exception):
+            if (stop := self._stop_of(trace, self.probe)) and (general := self._until(stop, trace)):
                 return general
-    return simplify(plan)
+        with contextlib.suppress(Exception):
+            if trace.repeats and (general := self._common((plan, trace), None)):
+                return general
+        return simplify(plan)

@@ -113,7 +113,7 @@ class Recorder(TorchFunctionMode):
         return tuple(map(entry, key)) if isinstance(key, tuple) else entry(key)
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        self.trace.site = call_site() if self.trace.repeats else None
+        self.trace.site = call_site() if self.trace.has_loops else None
         with torch._C._DisableTorchDispatch():
             return self._call(function, *map_arguments((args, kwargs or {}), _unwrapped))
 

@@ -141,7 +141,7 @@ class TimeLoops:
         raise _Uneven
 
     def _shorter(self, length: Dim) -> Dim:
-        if self._value(length) < min(self.lengths) - 1:
+        if self._value(length) < min(self.lengths, default=0) - 1:
             raise _Uneven
         return length - 1
 
@@ -219,14 +219,30 @@ class TimeLoops:
         return ops.view(sources[0], shape, tuple(start), [(axis, step), *first["axes"]])
 
     def _scanned(self, run: Run, length: Dim) -> Node:
-        body = Body(self, run, length)
+        self._close(Body(self, run, length), length)
+        return self._stacked[run[:2]][1]
+
+    def _close(self, body: Body, length: Dim, stop: Node | None = None) -> Node:
+        """Makes the scan, with all of its values as outputs; the unread ones go later. Returns its turns."""
         values = [(column, node) for column, node in body.values.values() if node.op != "element"]
-        results = ops.loop(body.position, body.updates, [node for _, node in values])
+        results = ops.loop(body.position, body.updates, [node for _, node in values], stop)
         for (column, _), sequence in zip(values, results.stacked):
             self._stacked[column[:2]] = column, sequence
         finals = dict(zip(body.updates.values(), results.finals))
         self._finals.update({(x[:2], length): finals[node] for x, node in values if node in finals})
-        return self._stacked[run[:2]][1]
+        return results.turns
+
+    def until(self, stops: Run, most: Dim) -> tuple[Node, Node]:
+        """The number of turns of a loop that ends once a test holds, and that test at each turn."""
+        body = Body(self, stops, most, whole=True)
+        self.rolled += stops
+        return self._close(body, most, body.value(stops)), self._stacked[stops[:2]][1]
+
+    def ended(self, turns: int, length: Size, most: Dim) -> None:
+        self.lengths[turns] = length
+        self._finals |= {
+            (run, length): final for (run, bound), final in self._finals.items() if bound == most
+        }
 
 
 class Body:
@@ -264,7 +280,8 @@ class Body:
 
     def _computed(self, run: Run) -> Node:
         is_source = not run[-1].inputs or (run[-1].op == "view" and run[-1].inputs == run[-2].inputs)
-        if is_source or not (self._whole or self._loops.needs(run[-1], self._first)):
+        is_inside = self._whole or self._loops.needs(run[-1], self._first)
+        if is_source or not is_inside:
             with contextlib.suppress(_Uneven):
                 return ops.element(self._loops.stack(run, self._length), self.position)
         if run[1:3] not in self._open:

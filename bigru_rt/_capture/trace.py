@@ -72,8 +72,18 @@ class Repeat(NamedTuple):
     guard: Node  # that the count keeps its value; it goes if the loop is rolled
 
 
+class Stop(NamedTuple):
+    """A branch on a tensor's value that ends a loop."""
+
+    line: str
+    goes_on: bool  # the outcome with which the loop turns again
+    turns: int  # to record
+    most: int  # the loop's own bound
+    must_stop: bool  # a row that reaches that bound needs the model's own code
+
+
 class Trace:
-    def __init__(self, symbols: list[int], vocabulary: int = 0) -> None:
+    def __init__(self, symbols: list[int], vocabulary: int = 0, stop: Stop | None = None) -> None:
         self.symbols = list(symbols)  # their values in this recording
         self.input_symbols, self.vocabulary = len(symbols), vocabulary
         self.phase = 0  # 0 is the start, and k the k-th step
@@ -83,6 +93,8 @@ class Trace:
         self.integers: dict[Node, Node] = {}  # for each guard that integers are exact, those integers
         self.magnitudes: dict[Node, float] = {}
         self.repeats: dict[Size, Repeat] = {}
+        self.branches: dict[str, list[bool]] = defaultdict(list)  # the start's outcomes, by line
+        self._stop, self._stop_tests = stop, list[Node]()
         self.loops = TimeLoops(self.value)
         self._not_negative: list[Dim] = [0]  # what guards have made certain
         self._not_zero: set[Dim] = set()
@@ -92,6 +104,10 @@ class Trace:
         self._interned: dict[Node, Node] = {}
         self._phases: dict[Node, int] = {}
         self._constant: dict[Node, bool] = {}
+
+    @property
+    def has_loops(self) -> bool:
+        return bool(self.repeats or self._stop)
 
     def value(self, dim: Dim) -> int:
         return evaluate(dim, self.symbols)
@@ -139,8 +155,26 @@ class Trace:
 
     def branch(self, test: Node, outcome: bool, what: str) -> bool:
         """Python has asked whether the test holds."""
-        self.guard(test if outcome else build.apply("eq", test, 0), what)
+        if self._stop is not None and self._stop.line == user_line() and not self.phase:
+            return self._turn(test, self._stop)
+        if self.guard(test if outcome else build.apply("eq", test, 0), what) and not self.phase:
+            self.branches[user_line()].append(outcome)
         return outcome
+
+    def _turn(self, test: Node, stop: Stop) -> bool:
+        """Sends the loop round again, or ends it and makes its number of turns a size."""
+        self._stop_tests.append(self.interned(build.apply("eq" if stop.goes_on else "ne", test, 0)))
+        if len(self._stop_tests) < stop.turns:
+            return stop.goes_on
+        most = next((x.turns for x in self.repeats.values() if x.value == stop.most), stop.most)
+        turns, stopped = self.loops.until(tuple(self._stop_tests), most)
+        self.scalars[turns] = stop.turns
+        length = self.dim(turns)
+        assert isinstance(length, Size)
+        self.loops.ended(stop.turns, length, most)
+        if stop.must_stop:
+            self.guard(build.select(stopped, 0, length - 1), "a loop that does not stop")
+        return not stop.goes_on
 
     def repeat(self, count: Dim) -> None:
         if isinstance(count, Size) and count not in self.repeats:

@@ -26,7 +26,7 @@ from .python.copier import FollowingCopier
 from .recorder import Recorder
 from .sandbox import ModelCopy, ModelSandbox, Survey, inference
 from .torchscript import signature_of
-from .trace import Repeat, Trace, Unsupported
+from .trace import Stop, Trace, Unsupported
 
 T = TypeVar("T")
 
@@ -83,10 +83,10 @@ class UserModel(abc.ABC):
         return []
 
     def record(
-        self, row: Row, signature: Signature, sizes: Sequence[int], tokens: Sequence[int]
-    ) -> tuple[Plan, list[Repeat]]:
-        """The plan, and the loops over a length that it has guards for."""
-        trace = Trace(list(sizes), signature.vocabulary)
+        self, row: Row, signature: Signature, sizes: Sequence[int], tokens: Sequence[int], stop: Stop | None
+    ) -> tuple[Plan, Trace]:
+        """The plan, with a guard on each loop over a length."""
+        trace = Trace(list(sizes), signature.vocabulary, stop)
         recorder = Recorder(self.sandbox.fresh(FollowingCopier), trace)
         inputs = [ops.given(spec.shape, index) for index, spec in enumerate(signature.inputs)]
         with inference():
@@ -96,7 +96,7 @@ class UserModel(abc.ABC):
                 if not spec.is_float and tensor.element_size() > 2:
                     exactness.require_input(trace, node, spec.name)
             results = self._recorded(recorder, tensors, tokens)
-        return self._plan(recorder, inputs, results), list(trace.repeats.values())
+        return self._plan(recorder, inputs, results), trace
 
 
 class ForwardPass(UserModel):

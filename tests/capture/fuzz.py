@@ -8,12 +8,14 @@ Each is compiled at one length, and compared at far-off lengths and on edge valu
 
 import argparse
 import itertools
+import math
 import random
 import re
 import time
 import warnings
 from collections import Counter
 
+import numpy as np
 import torch
 from torch import nn
 
@@ -131,7 +133,7 @@ def _require_same(got, expected):
 
 def check(seed, lengths=LENGTHS):
     """Returns how many rows ran natively, and how many by a fallback."""
-    namespace = {**globals(), "__name__": "fuzzed"}
+    namespace = {**globals(), "__name__": "fuzzed", "math": math, "np": np, "F": nn.functional}
     exec(program(seed), namespace)
     model, counts = namespace["model"], Counter()
     with torch.no_grad(), warnings.catch_warnings(action="ignore"):

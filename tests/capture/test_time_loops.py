@@ -196,6 +196,65 @@ def test_a_loop_is_rolled(model, tmp_path):
         assert_same(loaded, model, signal(length))
 
 
+def until_quiet(state, energy):
+    frame, made = state.new_zeros(1, C), []
+    for _ in range(30):
+        state = NET.gru(frame, state)
+        made.append(frame := NET.out(state))
+        energy = energy * 0.7 + frame.abs().mean() / 100
+        if (energy < 0.1).all():
+            break
+    return torch.stack(made, 1), state
+
+
+def until_a_gate_opens(x, energy):
+    state, frames, looks = x.new_zeros(1, H), [], []
+    while True:
+        looks.append((x @ NET.out(state)[0]).softmax(1))
+        state = NET.gru(looks[-1] @ x[0], state)
+        frames += [NET.out(state)]
+        energy = energy * 0.7
+        if torch.sigmoid(0.1 - energy).item() > 0.5 or len(frames) == 40:
+            return torch.stack(frames, 2), torch.stack(looks, 1)
+
+
+def for_as_long_as_the_input_allows(x, energy):
+    state = x[:, 0].repeat(1, 2)[:, :H]
+    for _ in range(2 * x.size(1)):
+        state, energy = NET.above(state, state), energy * 0.7
+        if energy < 0.1:
+            break
+    return state
+
+
+@pytest.mark.parametrize("model", [until_quiet, until_a_gate_opens, for_as_long_as_the_input_allows])
+def test_a_loop_that_stops_on_a_value_is_rolled(model, tmp_path):
+    def first(length):
+        return torch.ones(1, H) if model is until_quiet else signal(length)
+
+    example = first(9), torch.tensor([1.0])
+    bigru_rt.compile_forward(model, example=example, strict=True, **CPU).save(tmp_path / "model.bigru")
+    loaded = bigru_rt.load(tmp_path / "model.bigru", **CPU)
+    for length, energy in (9, 0.1), (4, 5.0), (20, 900.0), (6, 1e9):
+        assert_same(loaded, model, first(length), torch.tensor([energy]))
+
+
+@pytest.mark.filterwarnings("ignore::bigru_rt.FallbackWarning")
+def test_a_loop_that_ends_otherwise_at_its_bound():
+    def model(energy):
+        made = [energy]
+        for _ in range(20):
+            energy = energy * 0.7
+            if energy < 0.1:
+                break
+            made.append(energy)
+        return torch.stack(made, 1)
+
+    forward = bigru_rt.compile_forward(model, example=torch.tensor([1.0]), **CPU)
+    for energy in (0.1, 5.0, 1e9):
+        assert_same(forward, model, torch.tensor([energy]))
+
+
 def counted_in_python(x):
     total, count = 0, 0
     for item in x.unbind(1):

@@ -64,7 +64,7 @@ def _is_plain(data: Any) -> bool:
 def assembled(data: Any) -> Node:
     if not isinstance(data, (list, tuple)):
         return as_node(np.array(data) if isinstance(data, (np.ndarray, range)) else data)
-    if _is_plain(data) and not trace().repeats:
+    if _is_plain(data) and not trace().has_loops:
         return ops.const(data)
     # As an item of a list, a tensor of one element is a number.
     items = [build.squeeze(x) if isinstance(x, Node) else assembled(x) for x in data]
@@ -80,7 +80,7 @@ def _widest(data: Any) -> torch.dtype:
 @rule("tensor as_tensor asarray scalar_tensor")
 def tensor(data: Any) -> Node:
     result = call.get().result
-    if _is_plain(data) and not trace().repeats:
+    if _is_plain(data) and not trace().has_loops:
         if not fits_float32(result):
             raise Unsupported("integers too large for float32")
         return ops.const(to_array(result).copy())

@@ -31,7 +31,7 @@ def _is_window(part: slice, size: Dim) -> bool:
         return False
     width = part.stop - part.start
     fits = 0 <= trace().value(part.start) < trace().value(part.stop) <= trace().value(size)
-    return fits and isinstance(width, int) and (width == 1 or (bool(trace().repeats) and trace().phase == 0))
+    return fits and isinstance(width, int) and (width == 1 or (trace().has_loops and trace().phase == 0))
 
 
 def _slice(x: Node, axis: int, part: slice) -> Node:
@@ -51,7 +51,7 @@ def _slice(x: Node, axis: int, part: slice) -> Node:
 
 def _is_looked_up(index: Node) -> bool:
     """An index from a tensor becomes a size, and gives a view. In a loop, each turn would need its own."""
-    return bool(trace().repeats) and not trace().is_constant(index)
+    return trace().has_loops and not trace().is_constant(index)
 
 
 def _split_key(x: Node, key: Any) -> tuple[Node, dict[int, Index], dict[int, Node]]:
