@@ -164,6 +164,13 @@ class _StepCursor:
             scores, self.state = call_step(self.model, self.decoder.token(token), self.state)
             return to_array(scores).flatten()
 
+    def step_batch(self, tokens: np.ndarray) -> np.ndarray:
+        """For a cursor that was started on several rows."""
+        with inference():
+            ids = torch.tensor(tokens, device=self.decoder.device)
+            scores, self.state = self.model.functions[1](ids, self.state)
+            return to_array(scores)
+
     def fork(self) -> _StepCursor:
         return _StepCursor(self.decoder, *self.model.fork(self.state))
 
@@ -189,13 +196,13 @@ class StartAndStep(Decoder):
     def __init__(self, start: Callable[..., Any], step: Callable[..., Any], bos_id: int | None) -> None:
         super().__init__(start, step)
         self.bos_id = bos_id
-        self._device = next(
-            (weight.device for weight in self.sandbox.weights if isinstance(weight, nn.Parameter)), None
+        self.device = next(
+            (weight.device for weight in self.sandbox.weights if isinstance(weight, nn.Parameter)), "cpu"
         )
 
     def token(self, token: int) -> Tensor:
         with unwatched():
-            return torch.tensor([token], device=self._device or "cpu")
+            return torch.tensor([token], device=self.device)
 
     def cursor(self, row: Row, model: ModelCopy | None = None) -> _StepCursor:
         model = model or self.sandbox.fresh()

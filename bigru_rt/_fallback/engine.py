@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 
 import numpy as np
 
-from .._backends.interface import Batch, Column, Decoded, Fault, History, Request, Slots
+from .._backends.interface import Batch, Cause, Column, Decoded, Fault, History, Request, Slots
 from .._errors import StrictError, warn
 from .._exit import pause_if_exiting
 from .._locks import ProcessLock
@@ -178,17 +178,21 @@ class FallbackEngine:
 
     def _generate_chunk(self, batch: Batch, request: Request) -> Decoded:
         if not self.takes(batch):
-            return self._generate_in_session(batch, request)
+            return self._generate_again(batch, request, [])
         decoded = self.run(lambda placement: placement.engine.generate(batch, request))
         if not decoded.faults:
             return decoded
-        # A session runs the start and the steps apart, so it can tell whose fault it is.
         lost = np.unique([fault.row for fault in decoded.faults])
         decoded.lengths[lost] = 0
-        again = self._generate_in_session(batch.select(lost), request.select(lost))
+        again = self._generate_again(batch.select(lost), request.select(lost), decoded.faults)
         return Decoded.joined(len(batch), [(np.arange(len(batch)), decoded), (lost, again)], request)
 
-    def _generate_in_session(self, batch: Batch, request: Request) -> Decoded:
+    def _generate_again(self, batch: Batch, request: Request, faults: list[Fault]) -> Decoded:
+        may_replay = not self.refusal and all(fault.cause in (Cause.GUARD, Cause.SHAPE) for fault in faults)
+        if self.replay and may_replay and (decoded := self.replay.generate(batch, request)):
+            self.tell_replayed(faults, batch)
+            return decoded
+        # A session runs the start and the steps apart, so it can tell whose fault it is.
         session = self.prefill(batch)
         session.begin(request)
         return session.decode()

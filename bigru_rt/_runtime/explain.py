@@ -39,7 +39,9 @@ def explain(model: CompiledModel) -> str:
     inputs = ", ".join(f"{spec.name} {spec.dtype} {shape_text(spec)}" for spec in model.signature.inputs)
     lines = [f"Inputs: {inputs or 'none'}"]
     if model.plan is None or model.engine.placement is None:
-        lines.append("Runs in the model's own PyTorch code, one row at a time.")
+        lines.append(
+            "Runs in the model's own PyTorch code: rows together if they are independent, else one at a time."
+        )
     else:
         lines += [*model.engine.placement.engine.describe(), *_work(model.plan)]
         if guards := dict.fromkeys(node["reason"] for node in model.plan.nodes if node.op == "guard"):

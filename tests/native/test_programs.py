@@ -9,7 +9,7 @@ from native import plans
 from native.plans import N, batch_of, request
 
 from bigru_rt._backends import native
-from bigru_rt._backends.interface import Batch, Cause, History, Ragged, Search
+from bigru_rt._backends.interface import Batch, Cause, Fault, History, Ragged, Search
 from bigru_rt._backends.native.assembly import assemble
 from bigru_rt._backends.native.extension import extension
 from bigru_rt._backends.native.program import Op, Space
