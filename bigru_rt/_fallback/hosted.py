@@ -27,7 +27,10 @@ class HostedDecoder:
         self._running = threading.local()  # a host call runs on the thread that called the engine
         scores = ops.host(ops.token(), shape=(vocabulary,), call=self._step, label="the model's own step")
         logits = ops.elementwise(scores, fn="log") if user_model.are_probabilities else scores
-        self._engine = NativeEngine(Plan((), 0, (), (), (), Step((), (), scores, logits)), threads=1)
+        # As a slot's next value, the call is also made for a prompt's tokens, whose scores nobody reads.
+        slot, initial = ops.slot((vocabulary,), 0), ops.const(np.zeros(vocabulary))
+        plan = Plan((), 0, (), (initial,), (slot,), Step((), (scores,), scores, logits))
+        self._engine = NativeEngine(plan, threads=1)
 
     def generate(self, row: Row, request: Request) -> Decoded | None:
         """For one row. None if the user's start raises; an error in their step is a fault."""

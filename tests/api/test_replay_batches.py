@@ -54,7 +54,7 @@ def test_independent_rows_are_compared_once_and_then_run_together(capsys):
 
 
 DEPENDENT = {
-    "a mean of the batch": lambda x: x - x.mean(0, keepdim=True),
+    "a mean of the batch": lambda x: x + x.mean(0, keepdim=True),
     "a neighbour": lambda x: x + x.roll(1, 0),
     "a rare branch": lambda x: -x if (x > 9).any() else x,
     "a rare scale": lambda x: x / x.max().clamp(min=9),
