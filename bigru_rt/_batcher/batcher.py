@@ -26,6 +26,7 @@ from .jobs import STREAM_WINDOW, Job, LoopFuture, Mailbox, ThreadFuture
 from .metrics import Metrics
 
 T = TypeVar("T")
+_STEPS_A_TURN = 8  # a reader that the engine outruns never has to wait, and would starve other tasks
 _open: weakref.WeakSet[Batcher] = weakref.WeakSet()
 
 
@@ -191,6 +192,8 @@ class Stream(Generic[T]):
             raise RuntimeError("this stream began before a fork, and runs only in the parent")
         mailbox: Mailbox = self._job.receiver
         try:
+            if self._steps_read % _STEPS_A_TURN == _STEPS_A_TURN - 1:
+                await asyncio.sleep(0)
             await mailbox.wait()
         except asyncio.CancelledError:
             self._close()

@@ -206,6 +206,17 @@ def test_a_slow_reader_holds_up_nobody_and_costs_a_window(runtime):
         assert len(asyncio.run(clients(batcher))) == STREAM_WINDOW + 5
 
 
+def test_a_reader_that_never_has_to_wait_lets_other_tasks_run(runtime):
+    async def clients(batcher):
+        stream = batcher.stream(SOURCES[:1], max_new_tokens=100, eos_id=[])
+        batcher.close()  # so that every step is ready
+        other = asyncio.create_task(asyncio.sleep(0))
+        return [other.done() async for _ in stream]
+
+    with bigru_rt.Batcher(runtime) as batcher:
+        assert all(asyncio.run(clients(batcher))[32:])
+
+
 def test_a_cancelled_task_and_a_closed_or_dropped_stream_stop_their_requests(runtime):
     async def clients(batcher):
         task = asyncio.create_task(batcher.generate(SOURCES[:1], **ENDLESS))
