@@ -1,8 +1,9 @@
 #!/usr/bin/env bash
-# Builds an sdist and from it a wheel, installs that, and uses it away from the checkout.
-# PYTHON names an interpreter that has `build` and the package's dependencies.
+# Builds an sdist and from it a wheel, installs that beside transformers, and uses it away from the checkout.
+# PYTHON names an interpreter that has `build`, pytest and the package's dependencies.
 set -euo pipefail
 cd "$(dirname "$0")/.."
+root=$PWD
 python=${PYTHON:-$PWD/.venv/bin/python}
 scratch=$(mktemp -d)
 trap 'rm -rf "$scratch"' EXIT
@@ -10,16 +11,18 @@ trap 'rm -rf "$scratch"' EXIT
 "$python" -m build --outdir "$scratch" -C cmake.define.BIGRU_CUDA=OFF . >"$scratch/log" 2>&1 || { cat "$scratch/log"; exit 1; }
 "$python" -m venv --without-pip "$scratch/venv"
 installed=$scratch/venv/bin/python
-"$python" -m pip --python "$installed" install --quiet --no-deps "$scratch"/*.whl
 # A plain path lends the dependencies without the editable install's import hook.
 site='import sysconfig; print(sysconfig.get_path("purelib"))'
 "$python" -c "$site" >"$("$installed" -c "$site")/dependencies.pth"
+"$python" -m pip --python "$installed" install --quiet --ignore-installed --no-deps "$scratch"/*.whl
+# Named together, so that pip must find versions that suit both.
+"$python" -m pip --python "$installed" install --quiet "$scratch"/*.whl transformers
 
 cd "$scratch"
 [ "$(venv/bin/bigru-rt generate cat)" = "K AE1 T" ]
 "$installed" -W error::UserWarning - <<'PYTHON'
 import importlib.util, sys
-import bigru_rt, torch
+import bigru_rt, torch, transformers
 
 assert bigru_rt.__file__.startswith(sys.prefix), bigru_rt.__file__
 assert importlib.util.find_spec("bigru_rt.kernels").origin.startswith(sys.prefix)
@@ -28,3 +31,8 @@ bigru_rt.compile_forward(gru, example=(frames,), strict=True).save("gru.bigru")
 torch.testing.assert_close(bigru_rt.load("gru.bigru", strict=True)(frames), gru(frames))
 print("the wheel works outside the checkout")
 PYTHON
+
+# The main test run has the newest tokenizers. These have transformers' choice, and the oldest supported.
+"$installed" -m pytest -q -rs -p no:cacheprovider "$root/tests/text"
+"$python" -m pip --python "$installed" install --quiet --no-deps tokenizers==0.20.0
+"$installed" -m pytest -q -p no:cacheprovider "$root"/tests/text/test_{formats,tokenizer}.py

@@ -9,6 +9,7 @@ from typing import Any
 
 from .. import __version__
 from .._backends import native
+from .._torch import has_torch
 
 HELP = "show the instruction set, threads, CUDA build, devices and Triton's version"
 
@@ -17,22 +18,30 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--json", action="store_true", help="write one JSON object")
 
 
-def _facts() -> dict[str, Any]:
+def _gpu_facts() -> tuple[str | None, dict[str, Any]]:
+    """torch's version, and what can be used of CUDA."""
+    if not has_torch():
+        return None, {"cuda_built": False, "devices": [], "triton": None}
     import torch
 
     from .._backends.cuda import cuda_info
 
+    return str(torch.__version__), cuda_info()
+
+
+def _facts() -> dict[str, Any]:
+    torch_version, cuda = _gpu_facts()
     problem = native.unavailable_reason()
     return {
         "version": __version__,
         "python": platform.python_version(),
-        "torch": str(torch.__version__),
+        "torch": torch_version,
         "native": problem is None,
         **({"native_problem": problem} if problem else {}),
         "instruction_set": None if problem else native.instruction_set(),
         "instruction_sets": [] if problem else list(native.supported_instruction_sets()),
         "threads": native.default_threads(),
-        **cuda_info(),
+        **cuda,
     }
 
 

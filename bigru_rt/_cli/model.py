@@ -28,10 +28,10 @@ class Model:
         options = {name: value for name, value in given.items() if value is not None}
         self.name = args.model or "the built-in pronouncer"
         self.compiled: Any = load(args.model, **options) if args.model else models.pronouncer(**options)
-        self._model = core = self.compiled._model
-        self.signature = core.signature
-        self.has_text = core.tokenizer is not None
-        reads_text = self.has_text or core.source_tokenizer is not None
+        self._model = model = self.compiled._model
+        self.signature = model.signature
+        self.has_text = model.tokenizer is not None
+        reads_text = self.has_text or model.source_tokenizer is not None
         self.inputs = [
             Field(
                 spec.name,

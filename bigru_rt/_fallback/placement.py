@@ -15,6 +15,7 @@ from .._backends.interface import Engine
 from .._checks import count, one_of
 from .._oom import is_out_of_memory
 from .._plan.graph import Plan
+from .._torch import has_torch, require_torch
 
 _PRECISIONS = ("float32", "bfloat16", "bfloat16_dot", "float16", "int8")
 _MOST_THREADS = 1024
@@ -66,6 +67,8 @@ def count_gpus() -> int:
     # Without a driver there is no reason to spend seconds on importing torch.
     if "torch" not in sys.modules and not any(map(os.path.exists, ("/dev/nvidiactl", "/dev/dxg"))):
         return 0
+    if not has_torch():
+        return 0
     import torch
 
     return torch.cuda.device_count() if torch.cuda.is_available() else 0
@@ -78,6 +81,7 @@ def release_gpu_memory() -> None:
 
 
 def _in_pytorch(plan: Plan, device: str, precision: str) -> Engine:
+    require_torch("backend='torch'")
     from .._backends.pytorch import TorchEngine
 
     return TorchEngine(plan, device, precision)
@@ -87,6 +91,7 @@ def on_cpu(plan: Plan, options: Options) -> Placement:
     if options.backend == "torch":
         return Placement(_in_pytorch(plan, "cpu", options.precision), "cpu")
     if reason := native.unavailable_reason():
+        require_torch(f"{reason}; running without it")
         return Placement(
             _in_pytorch(plan, "cpu", options.precision), "cpu", [f"{reason}; running in pure PyTorch"]
         )
@@ -114,9 +119,8 @@ def place(plan: Plan, options: Options) -> Placement:
     if device == "cpu":
         return on_cpu(plan, options)
     if count_gpus() <= int(device.partition(":")[2] or 0):
-        reason = (
-            None if options.device == "auto" else f"there is no CUDA device {device!r}; running on the CPU"
-        )
+        cause = f"there is no CUDA device {device!r}" if has_torch() else "a GPU needs PyTorch"
+        reason = None if options.device == "auto" else f"{cause}; running on the CPU"
         return on_cpu_because(reason, plan, options)
     try:
         return on_gpu(plan, device, options)

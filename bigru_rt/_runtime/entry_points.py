@@ -11,6 +11,7 @@ from .._checks import count, one_of, token_ids
 from .._fallback import Options
 from .._files import container, model_file
 from .._signature import Signature
+from .._torch import require_torch
 from .forward import Forward
 from .model import CompiledModel
 from .runtime import Runtime
@@ -19,6 +20,7 @@ from .runtime import Runtime
 def _compiled(
     kind: str, functions: dict[str, Any], example: Any, signature: Signature, options: Options
 ) -> CompiledModel:
+    require_torch("compiling a model")
     from .source import ModelSource, example_rows
 
     for name, function in functions.items():

@@ -15,6 +15,7 @@ from .._backends import native
 from .._backends.interface import BIAS, Processor, Ragged, Request
 from .._checks import number
 from .._exit import pause_if_exiting
+from .._torch import require_torch
 from .arrays import as_array, as_ids, is_tensor
 
 _LARGEST = float(np.finfo(np.float32).max)
@@ -141,6 +142,7 @@ def processor_of(allowed_tokens: Any, processors: Any) -> Processor | None:
         raise TypeError("logits_processor must be a function or a list of functions")
     if allowed_tokens is None and not processors:
         return None
+    require_torch("a function that is given tensors")
     import torch
 
     def process(row: int, tokens: np.ndarray, scores: np.ndarray) -> np.ndarray:

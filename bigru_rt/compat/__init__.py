@@ -1,5 +1,10 @@
 """The generators and memory helpers that bigru_rt replaces, with the same arguments and results."""
 
+from .._torch import require_torch
+
+require_torch("bigru_rt.compat")
+
+# ruff: noqa: E402
 from ._context_window import ContextWindowConfig, ContextWindowManager, make_default_context_window
 from ._cpu_fallback import safe_device_call, with_cpu_fallback
 from ._filters import apply_sampling_filters
