@@ -9,6 +9,7 @@ import sys
 from collections.abc import Sequence
 from pathlib import Path
 
+from .._torch import require_torch
 from . import _hardware, _table
 from ._job import OURS, UsageError
 from ._options import PEER_NEEDS, PROGRAM, Options, parse
@@ -53,6 +54,7 @@ def _write(report: Report, options: Options) -> None:
 
 def _benchmark(arguments: Sequence[str]) -> int:
     options = parse(arguments)
+    require_torch("the benchmark")
     report = _empty_report(options, arguments)
     from ._run import run  # it imports torch, which --help and a bad flag should not wait for
 
@@ -60,15 +62,16 @@ def _benchmark(arguments: Sequence[str]) -> int:
         with stdout_to(2):  # the user's model may print
             run(options, report)
     finally:
-        if report.cases:
+        if report.cases or report.loads:
             _write(report, options)
-    return int(any(r.engine == OURS and r.error for case in report.cases for r in case.results))
+    ours = [result for case in report.cases for result in case.results if result.engine == OURS]
+    return int(any(result.error for result in ours) or any(load.error for load in report.loads))
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
     try:
         return _benchmark(sys.argv[1:] if arguments is None else arguments)
-    except UsageError as error:
+    except (UsageError, ImportError) as error:
         print(f"{PROGRAM}: error: {error}", file=sys.stderr)
         return 2
     except MemoryError:

@@ -25,27 +25,27 @@ def _table_rows(plan: Plan, index: int) -> int | None:
     return min((len(table["value"]) for table in tables), default=None)
 
 
-def random_request(core: CompiledModel, rows: int, length: int, random: np.random.Generator) -> Request:
-    assert core.plan is not None
+def random_request(model: CompiledModel, rows: int, length: int, random: np.random.Generator) -> Request:
+    assert model.plan is not None
     inputs = []
-    for index, spec in enumerate(core.signature.inputs):
+    for index, spec in enumerate(model.signature.inputs):
         shape = (rows, *(dim if isinstance(dim, int) else length for dim in spec.shape))
         values: np.ndarray
         if spec.is_float:
             values = random.standard_normal(shape)
-        elif table_rows := _table_rows(core.plan, index):
+        elif table_rows := _table_rows(model.plan, index):
             values = random.integers(min(3, table_rows - 1), table_rows, shape)  # low ids are often padding
         else:  # a mask, or each row's length
             values = np.full(shape, 1 if spec.shape else length)
         inputs.append(values.astype("float32" if spec.is_float else spec.dtype))
-    needs_prompt = core.signature.vocabulary and (not inputs or core.signature.bos_id is None)
+    needs_prompt = model.signature.vocabulary and (not inputs or model.signature.bos_id is None)
     size = (rows, 1 if inputs else length)
     return Request(
-        tuple(inputs), random.integers(core.signature.vocabulary, size=size) if needs_prompt else None
+        tuple(inputs), random.integers(model.signature.vocabulary, size=size) if needs_prompt else None
     )
 
 
-def from_example(core: CompiledModel, example: Sequence[Any], prompt: Any) -> Request:
+def from_example(model: CompiledModel, example: Sequence[Any], prompt: Any) -> Request:
     def array(value: Any, name: str, dtype: str) -> np.ndarray:
         try:
             plain = value.detach().cpu() if hasattr(value, "detach") else value
@@ -53,23 +53,23 @@ def from_example(core: CompiledModel, example: Sequence[Any], prompt: Any) -> Re
         except (TypeError, ValueError) as error:
             raise UsageError(f"{name} must be one {dtype} array, with rows of one length: {error}") from None
 
-    specs = core.signature.inputs
+    specs = model.signature.inputs
     if len(example) != len(specs):
         names = ", ".join(spec.name for spec in specs) or "none"
         raise UsageError(f"the model takes {len(specs)} input(s) ({names}), but {len(example)} were given")
     inputs = tuple(array(x, s.name, "float32" if s.is_float else s.dtype) for x, s in zip(example, specs))
-    if not len(core.read(inputs)[0]):
+    if not len(model.read(inputs)[0]):
         raise UsageError("the inputs have no rows")
     if prompt is not None:
         prompt = np.atleast_2d(array(prompt, "prompt", "int64"))
-    elif core.signature.vocabulary and core.signature.bos_id is None:
+    elif model.signature.vocabulary and model.signature.bos_id is None:
         raise UsageError("the model has no bos_id, so it needs a prompt")
     elif not inputs:
         prompt = np.empty((1, 0), np.int64)
     return Request(inputs, prompt)
 
 
-def from_file(core: CompiledModel, path: str) -> Request:
+def from_file(model: CompiledModel, path: str) -> Request:
     try:
         if not zipfile.is_zipfile(path):
             raise ValueError("it is not a file from numpy.savez")
@@ -78,21 +78,21 @@ def from_file(core: CompiledModel, path: str) -> Request:
     except (OSError, ValueError, zipfile.BadZipFile) as error:
         raise UsageError(f"cannot read --inputs {path}: {brief(error)}") from None
     prompt = arrays.pop("prompt", None)
-    names = [spec.name for spec in core.signature.inputs]
+    names = [spec.name for spec in model.signature.inputs]
     return from_example(
-        core, [arrays[name] for name in (names if set(names) == set(arrays) else arrays)], prompt
+        model, [arrays[name] for name in (names if set(names) == set(arrays) else arrays)], prompt
     )
 
 
-def length_of(core: CompiledModel, request: Request) -> int:
+def length_of(model: CompiledModel, request: Request) -> int:
     """Of the first input that has one, else of the prompt. 0 where nothing has."""
-    lengths = [x.shape[1] for x, spec in zip(request.inputs, core.signature.inputs) if _has_length(spec)]
+    lengths = [x.shape[1] for x, spec in zip(request.inputs, model.signature.inputs) if _has_length(spec)]
     return lengths[0] if lengths else 0 if request.prompt is None else request.prompt.shape[1]
 
 
-def resized(core: CompiledModel, example: Request, first_row: int, rows: int, length: int) -> Request:
+def resized(model: CompiledModel, example: Request, first_row: int, rows: int, length: int) -> Request:
     """The example, with its rows and positions repeated or cut."""
-    old, specs = length_of(core, example), core.signature.inputs
+    old, specs = length_of(model, example), model.signature.inputs
 
     def fitted(x: np.ndarray, stretch: bool) -> np.ndarray:
         x = x.take(range(first_row, first_row + rows), axis=0, mode="wrap")
@@ -100,7 +100,7 @@ def resized(core: CompiledModel, example: Request, first_row: int, rows: int, le
 
     inputs = [fitted(x, _has_length(spec)) for x, spec in zip(example.inputs, specs)]
     for index, x in enumerate(inputs):
-        is_id = core.plan is not None and _table_rows(core.plan, index)
+        is_id = model.plan is not None and _table_rows(model.plan, index)
         if (
             length != old
             and x.ndim == 1

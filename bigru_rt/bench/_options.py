@@ -44,6 +44,10 @@ class Options:
     scaling: bool
     tails: bool
     memory: bool
+    load: bool
+    rate: list[float] | None
+    p99: float | None
+    max_rows: int
     rounds: int
     seconds: float
     json: bool
@@ -68,6 +72,7 @@ def _parser() -> argparse.ArgumentParser:
     count = _number(int, lambda n: n > 0, "a whole number above 0")
     threads = _number(int, lambda n: 0 < n <= 1024, "a whole number from 1 to 1024")
     amount = _number(float, lambda x: 0 <= x < math.inf, "a number, 0 or more")
+    positive = _number(float, lambda x: 0 < x < math.inf, "a number above 0")
     share = _number(float, lambda x: 0 < x <= 1, "above 0 and at most 1")
     device = _number(str, lambda text: bool(re.fullmatch(r"cpu|cuda(:\d+)?", text)), "cpu, cuda or cuda:N")
     parser = argparse.ArgumentParser(
@@ -119,7 +124,20 @@ def _parser() -> argparse.ArgumentParser:
     add("--tails", action="store_true", help="also time while a busy process takes one core")
     add("--no-memory", dest="memory", action="store_false", help="skip peak memory, which is slow to measure")
     add("--rounds", type=count, default=3, metavar="N", help="turns for each engine (default: 3)")
-    add("--seconds", type=amount, default=0.15, metavar="S", help="least length of a turn (default: 0.15)")
+    add("--seconds", type=amount, metavar="S", help="least length of a turn (default: 0.15; with --load, 2)")
+    add = parser.add_argument_group("many clients").add_argument
+    add("--load", action="store_true", help="send requests to a Batcher at set rates, and time their answers")
+    add(
+        "--rate",
+        nargs="+",
+        type=positive,
+        metavar="R",
+        help="requests a second (default: up to the capacity)",
+    )
+    add(
+        "--p99", type=positive, metavar="MS", help="the latency to meet (default: ten times a lone request's)"
+    )
+    add("--max-rows", type=count, metavar="N", help="the Batcher's (default: 64)")
     add = parser.add_argument_group("output").add_argument
     add("--json", action="store_true", help="print JSON in place of the table")
     add("--save", metavar="FILE", help="also write the JSON to a file")
@@ -173,8 +191,23 @@ def _check(options: Options) -> None:
             raise UsageError("--plot needs matplotlib: pip install 'bigru_rt[plot]'")
 
 
+def _settle_load(given: dict[str, Any]) -> None:
+    """Refuses the flags of the other mode, and fills in the defaults of this one."""
+    others = ("peers", "scaling", "tails") if given["load"] else ("rate", "p99", "max_rows")
+    for flag in (f"--{name.replace('_', '-')}" for name in others if given[name]):
+        raise UsageError(
+            f"{flag} cannot be combined with --load" if given["load"] else f"{flag} needs --load"
+        )
+    defaults: dict[str, Any] = {"max_rows": 64, "seconds": 0.15}
+    if given["load"]:
+        defaults |= {"seconds": 2.0, "rows": [1], "threads": [default_threads()], "peers": ["none"]}
+        given["models"] = given["models"] or ["small"]
+    given.update({name: value for name, value in defaults.items() if given[name] is None})
+
+
 def parse(arguments: Sequence[str]) -> Options:
     given = vars(_parser().parse_intermixed_args(arguments))
+    _settle_load(given)
     filters = {
         key: value for key in ("temperature", "top_k", "top_p") if (value := given.pop(key)) is not None
     }

@@ -18,25 +18,18 @@ class OurRunner:
     def activate(self) -> None:
         pass
 
+    def settings(self, job: Job, request: Request) -> dict[str, Any]:
+        if not job.new_tokens:
+            return {}
+        return {"prompt": request.prompt, "max_new_tokens": job.new_tokens, **job.sampling, **self._endless}
+
     def run(self, job: Job, request: Request) -> Any:
         if not job.new_tokens:
             return self.model(*request.inputs)
-        return self.model.generate(
-            *request.inputs,
-            prompt=request.prompt,
-            max_new_tokens=job.new_tokens,
-            **job.sampling,
-            **self._endless,
-        ).tokens
+        return self.model.generate(*request.inputs, **self.settings(job, request)).tokens
 
     def stream(self, job: Job, request: Request) -> Iterator[Any]:
-        return self.model.stream(
-            *request.inputs,
-            prompt=request.prompt,
-            max_new_tokens=job.new_tokens,
-            **job.sampling,
-            **self._endless,
-        )
+        return self.model.stream(*request.inputs, **self.settings(job, request))
 
 
 def compiled(pieces: dict[str, Any], **options: Any) -> Any:

@@ -1,4 +1,4 @@
-"""A report as a picture: a panel of request times for each case. A bare `Figure` needs no display."""
+"""A report as a picture: a panel for each case. A bare `Figure` needs no display."""
 
 from __future__ import annotations
 
@@ -9,8 +9,8 @@ from matplotlib.figure import Figure
 from matplotlib.layout_engine import ConstrainedLayoutEngine
 
 from ._job import OURS
-from ._results import Case, Report, Result
-from ._table import figure, machine
+from ._results import Case, LoadCase, Report, Result
+from ._table import figure, load_verdict, machine
 
 _OUR_COLOURS = {
     "float32": "#1565c0",
@@ -57,7 +57,42 @@ def _panel(axes: Axes, case: Case, most_bars: int) -> None:
         )
 
 
+def _load_panel(axes: Axes, case: LoadCase) -> None:
+    axes.set_title(case.title.rpartition("/")[2], loc="left", fontweight="bold", pad=16)
+    remark = "it could not be measured" if case.error else load_verdict(case)
+    axes.annotate(remark, (0, 1), (0, 4), "axes fraction", "offset points", fontsize=8.5, color=_FAINT)
+    axes.spines[["top", "right"]].set_visible(False)
+    if case.error:
+        return
+    rates = [point.rate for point in case.points]
+    axes.plot(
+        rates, [point.p99_ms for point in case.points], "o-", color=_OUR_COLOURS["float32"], label="p99"
+    )
+    axes.plot(rates, [point.p50_ms for point in case.points], "s-", color=_PEER_COLOUR, label="p50")
+    axes.axhline(case.target_p99_ms, color=_FAINT, linestyle="--", linewidth=1, label="target for p99")
+    if case.highest_rate:
+        axes.axvline(case.highest_rate, color=_FAINT, linestyle=":", linewidth=1, label="highest rate")
+    axes.set(
+        xlabel="Requests sent a second", ylabel="Latency (ms)", yscale="log", xlim=(0, 1.04 * max(rates))
+    )
+    axes.yaxis.set_major_formatter("{x:g}")
+    axes.legend(frameon=False, fontsize=8.5)
+
+
+def _draw_loads(report: Report) -> Figure:
+    columns = min(len(report.loads), 2)
+    lines = math.ceil(len(report.loads) / columns)
+    picture = Figure(figsize=(max(5.6 * columns, 7), 1 + 3.4 * lines), layout="constrained")
+    picture.suptitle("Latency under load (lower is better)", fontweight="bold")
+    picture.supxlabel(machine(report), fontsize=8.5, color=_FAINT)
+    for place, case in enumerate(report.loads, 1):
+        _load_panel(picture.add_subplot(lines, columns, place), case)
+    return picture
+
+
 def draw(report: Report) -> Figure:
+    if report.loads:
+        return _draw_loads(report)
     cases = report.cases
     columns = min(len(cases), 2)
     lines, most_bars = math.ceil(len(cases) / columns), max(1, *(len(case.fastest()) for case in cases))

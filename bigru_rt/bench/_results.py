@@ -85,22 +85,26 @@ class Speedup:
 
 
 @dataclass
-class Case:
+class Workload:
     model: str
     rows: int
     length: int
     new_tokens: int
     sampling: dict[str, Any]
-    ten_times: str | None
-    results: list[Result] = field(default_factory=list)
-    speedups: list[Speedup] = field(default_factory=list)
-    notes: list[str] = field(default_factory=list)
 
     @property
     def size(self) -> str:
         parts = [f"{self.rows} row{'s' * (self.rows != 1)}"]
         parts += [f"length {self.length}"] * bool(self.length)
         return ", ".join(parts + [f"{self.new_tokens} new tokens"] * bool(self.new_tokens))
+
+
+@dataclass
+class Case(Workload):
+    ten_times: str | None
+    results: list[Result] = field(default_factory=list)
+    speedups: list[Speedup] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)
 
     def note(self, text: str) -> None:
         if text not in self.notes:
@@ -126,11 +130,41 @@ class Case:
 
 
 @dataclass
+class LoadPoint:
+    rate: float  # requests sent a second
+    answered_per_second: float
+    p50_ms: float  # infinite where it falls on a request that was refused
+    p99_ms: float
+    requests: int
+    refused: int
+
+
+@dataclass
+class LoadCase(Workload):
+    precision: str
+    device: str
+    threads: int | None
+    max_rows: int
+    alone_ms: float = 0.0
+    capacity: float = 0.0  # requests a second
+    target_p99_ms: float = 0.0
+    highest_rate: float | None = None
+    points: list[LoadPoint] = field(default_factory=list)
+    error: str | None = None
+
+    @property
+    def title(self) -> str:
+        place = self.device if self.threads is None else f"{self.threads} thread{'s' * (self.threads != 1)}"
+        return f"{self.model} ({self.precision}, {place})"
+
+
+@dataclass
 class Report:
     command: str
     hardware: dict[str, Any]
     versions: dict[str, str]
     cases: list[Case] = field(default_factory=list)
+    loads: list[LoadCase] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
 
     def growths(self) -> list[tuple[Case, Case, Result, Result]]:

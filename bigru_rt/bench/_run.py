@@ -19,9 +19,10 @@ from . import _hardware, _lineup, _memory
 from ._check import Checker
 from ._job import Job, brief
 from ._lineup import Entrant
+from ._load import measure_load
 from ._options import Options
 from ._ours import OurRunner
-from ._results import Case, Report, Timing
+from ._results import Case, LoadCase, Report, Timing
 from ._shares import shares
 from ._subject import Subject
 from ._timing import FEWEST_FOR_P99, Samples, busy_core, settle
@@ -131,6 +132,20 @@ def _measure(subject: Subject, job: Job, case: Case, options: Options, folder: P
     case.compare()
 
 
+def _measure_loads(subject: Subject, job: Job, options: Options, say: _Progress) -> Iterator[LoadCase]:
+    for entrant in _lineup.ours(subject, options):
+        engine, size = entrant.result, (job.rows, job.length, job.new_tokens, job.sampling)
+        case = LoadCase(
+            subject.name, *size, engine.precision, engine.device, engine.threads, options.max_rows
+        )
+        with _reporting(entrant, "serve the model"):
+            runner = entrant.opener()
+            assert isinstance(runner, OurRunner)
+            measure_load(runner, job, case, options, say)
+        case.error = engine.error
+        yield case
+
+
 def run(options: Options, report: Report) -> None:
     """Adds each case as it ends, so that an interrupted run keeps those."""
     say = _Progress(options)
@@ -140,6 +155,9 @@ def run(options: Options, report: Report) -> None:
                 say(f"{name}: compiling")
                 subject = Subject(name, options.inputs, Path(folder))
                 for ten_times, job in subject.jobs(options):
+                    if options.load:
+                        report.loads += _measure_loads(subject, job, options, say)
+                        continue
                     case = Case(name, job.rows, job.length, job.new_tokens, job.sampling, ten_times)
                     _measure(subject, job, case, options, Path(folder), say)
                     report.cases.append(case)

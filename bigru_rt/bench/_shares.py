@@ -27,8 +27,8 @@ def flops_of_row(plan: Plan, symbols: Sequence[int], steps: int) -> int:
     return total(plan.start_nodes) + (steps * total(plan.step_nodes(plan.step.roots)) if plan.step else 0)
 
 
-def _symbols(core: CompiledModel, plan: Plan, job: Job) -> list[int]:
-    given = core.read(job.requests[0].inputs)[0].symbols[0].tolist()
+def _symbols(model: CompiledModel, plan: Plan, job: Job) -> list[int]:
+    given = model.read(job.requests[0].inputs)[0].symbols[0].tolist()
     return given + [job.length] * (plan.symbols - len(given))  # those read from a tensor are packing lengths
 
 
@@ -41,14 +41,14 @@ def _step_bytes(engine: NativeEngine, runner: OurRunner, job: Job) -> int:
 
 
 def shares(runner: OurRunner, job: Job, timing: Timing) -> Shares | None:
-    core: CompiledModel = runner.model._model
+    model: CompiledModel = runner.model._model
     if (
-        core.plan is None
-        or core.engine.placement is None
-        or not isinstance(core.engine.placement.engine, NativeEngine)
+        model.plan is None
+        or model.engine.placement is None
+        or not isinstance(model.engine.placement.engine, NativeEngine)
     ):
         return None
-    plan, engine, symbols = core.plan, core.engine.placement.engine, _symbols(core, core.plan, job)
+    plan, engine, symbols = model.plan, model.engine.placement.engine, _symbols(model, model.plan, job)
     if job.new_tokens:
         working_set = read = _step_bytes(engine, runner, job)
         milliseconds = timing.fused_step_ms
@@ -57,7 +57,7 @@ def shares(runner: OurRunner, job: Job, timing: Timing) -> Shares | None:
         sizes = [node.inputs[2]["value"].size * _WEIGHT_BYTES[engine.precision] for node in layers]
         read = sum(size * concrete(node.shape, symbols)[-2] for size, node in zip(sizes, layers))
         working_set, milliseconds = max(sizes, default=0), timing.request_ms
-    read *= sum(1 for _ in core.read(job.requests[0].inputs)[0].chunks(core.engine.placement.chunk_rows))
+    read *= sum(1 for _ in model.read(job.requests[0].inputs)[0].chunks(model.engine.placement.chunk_rows))
     steps = job.new_tokens and job.new_tokens + len(job.prefix(job.requests[0])) - 1
     flops = job.rows * flops_of_row(plan, symbols, steps)
     settle()

@@ -59,20 +59,20 @@ class Subject:
     def _prepare(self, inputs_file: str | None, folder: Path) -> None:
         pieces = self.pieces
         model = _ours.compiled(pieces, device="cpu") if pieces else load(self.name, device="cpu")
-        self.core: CompiledModel = model._model
+        self.model: CompiledModel = model._model
         if inputs_file:
-            self._example = _inputs.from_file(self.core, inputs_file)
+            self._example = _inputs.from_file(self.model, inputs_file)
         elif pieces and self.name not in SHAPES:
-            self._example = _inputs.from_example(self.core, pieces["example"], pieces.get("prompt"))
+            self._example = _inputs.from_example(self.model, pieces["example"], pieces.get("prompt"))
         self.reference: Stepper
         if pieces is None:
             self._open, self.reference = partial(_ours.open_file, self.name), _PlanInPyTorch(self.name)
             return
-        example = self._example or _inputs.from_example(self.core, pieces["example"], None)
+        example = self._example or _inputs.from_example(self.model, pieces["example"], None)
         modules_of(pieces, example.row(0).inputs)
         self.reference = Eager(pieces, threads=1)
-        plan = self.core.plan
-        if plan is None or self.core.why_unsavable() or any(node.op == "guard" for node in plan.nodes):
+        plan = self.model.plan
+        if plan is None or self.model.why_unsavable() or any(node.op == "guard" for node in plan.nodes):
             self._open = partial(_ours.open_source, self.name)  # it may need its code
         else:
             model.save(folder / "model.bigru")
@@ -85,11 +85,11 @@ class Subject:
         """Each job, and what it has ten times as much of as the last one that names nothing."""
         shape, example = SHAPES.get(self.name), self._example
         usual = (
-            _inputs.length_of(self.core, example) if example else shape.length if shape else _DEFAULT_LENGTH
+            _inputs.length_of(self.model, example) if example else shape.length if shape else _DEFAULT_LENGTH
         )
         length = usual and (options.length or usual)
         tokens = options.new_tokens or (shape.new_tokens if shape else _DEFAULT_NEW_TOKENS)
-        tokens = tokens if self.core.signature.vocabulary else 0
+        tokens = tokens if self.model.signature.vocabulary else 0
         sampling = dict(shape.sampling if shape else {}) if options.sampling is None else options.sampling
         sampling = sampling if tokens else {}
         for rows in options.rows or [example.rows if example else shape.rows if shape else 1]:
@@ -105,16 +105,16 @@ class Subject:
         if self._example is None:
             random = np.random.default_rng(0)
             requests = [
-                _inputs.random_request(self.core, rows, length, random)
+                _inputs.random_request(self.model, rows, length, random)
                 for _ in range(0, _DISTINCT_ROWS, rows)
             ]
         else:
             firsts = range(0, min(self._example.rows, _DISTINCT_ROWS), rows)
-            requests = [_inputs.resized(self.core, self._example, first, rows, length) for first in firsts]
+            requests = [_inputs.resized(self.model, self._example, first, rows, length) for first in firsts]
         return Job(
             requests,
-            _inputs.length_of(self.core, requests[0]),
+            _inputs.length_of(self.model, requests[0]),
             new_tokens,
-            self.core.signature.bos_id,
+            self.model.signature.bos_id,
             sampling,
         )

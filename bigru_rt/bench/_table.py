@@ -6,7 +6,7 @@ import math
 import textwrap
 from collections.abc import Iterator, Sequence
 
-from ._results import Case, Check, Report, Result
+from ._results import Case, Check, LoadCase, Report, Result
 
 _WIDTH = 80
 _KEY = (
@@ -14,6 +14,10 @@ _KEY = (
     "median of a whole call. MB: peak of a fresh process, at the most threads. BW, FLOP: share of this "
     "machine's measured limits. check: against PyTorch; for reduced precision, the "
     "tokens that agree or the relative error."
+)
+_LOAD_KEY = (
+    "Times are in ms, from when a request was due to its whole answer. Requests arrive at random, whether or "
+    "not earlier ones have finished. refused: the queue was full."
 )
 
 
@@ -133,9 +137,36 @@ def _scaling(report: Report) -> Iterator[str]:
         )
 
 
+def load_verdict(case: LoadCase) -> str:
+    target = f"a p99 of {figure(case.target_p99_ms)} ms"
+    if case.highest_rate is None:
+        return f"no rate that was tried meets {target}"
+    return f"up to {figure(case.highest_rate)} requests a second meet {target}"
+
+
+def _load(case: LoadCase) -> Iterator[str]:
+    yield from _wrapped(f"{case.title}: {case.size}; batches of up to {case.max_rows} rows")
+    if case.error:
+        yield from _wrapped(case.error, "  ")
+        return
+    rows = [["sent/s", "answered/s", "p50", "p99", "requests", "refused"]]
+    for point in case.points:
+        times = ("refused" if math.isinf(ms) else figure(ms) for ms in (point.p50_ms, point.p99_ms))
+        rates = map(figure, (point.rate, point.answered_per_second))
+        rows.append([*rates, *times, str(point.requests), str(point.refused)])
+    yield from _grid(rows, left=0)
+    limits = (
+        f"a lone request takes {figure(case.alone_ms)} ms; the capacity is {figure(case.capacity)} a second"
+    )
+    for remark in (limits, load_verdict(case)):
+        yield from _wrapped(remark, "  ")
+
+
 def render(report: Report) -> str:
     lines = list(_header(report))
     for case in report.cases:
         lines += ["", *_case(case)]
-    lines += [*_scaling(report), "", *_wrapped(_KEY)]
+    for load in report.loads:
+        lines += ["", *_load(load)]
+    lines += [*_scaling(report), "", *_wrapped(_LOAD_KEY if report.loads else _KEY)]
     return "\n".join(lines + [line for note in report.notes for line in _wrapped(f"Not run: {note}.")])
