@@ -149,6 +149,6 @@ def table_records(first: Line, rest: Iterator[Line], layout: Layout, form: str |
         advice = "if it is a header, name the column with --field; if not, use --format text"
         say("warning", f"{first.place} is taken as a row; {advice}")
     lines = itertools.chain([first], rest)
-    if form == "csv" and header.delimiter != "\t" and len(names) == needed:
+    if form == "csv" and "\t" not in first.text and len(names) == needed:
         return _without_header(lines, header, layout)
     return map(plain_record, lines)

@@ -90,6 +90,11 @@ def test_pairs_need_no_header_and_may_begin_with_a_key(cli, name, content):
     assert read(cli, name, content, command="perplexity") == ([{"letters": "input", "target": "IH1 N"}], "")
 
 
+def test_tabs_separate_the_parts_even_in_a_file_named_csv(cli):
+    rows, _ = read(cli, "a.csv", "6,4\t56\n", "--format", "ids", command="perplexity")
+    assert rows == [{"letters": [6, 4], "target": [56]}]
+
+
 def test_rows_of_ids_need_no_header(cli, saved):
     assert read(cli, "a.csv", "3,4,5\n6\n", "-m", saved.bare) == ([[3, 4, 5], [6]], "")
 

@@ -110,6 +110,23 @@ def test_a_state_says_the_text_in_pieces_across_files(make, tmp_path):
     assert runtime.generate(max_new_tokens=len(ids_of(story, make)) - 2).text == ["red fox é\ufffd"]
 
 
+@pytest.mark.parametrize("backend", ["auto", "torch"])
+@pytest.mark.parametrize("make", samples.SUBWORDS)
+def test_a_stop_string_ends_every_kind_of_request(make, backend, tmp_path):
+    runtime = telling("red foxes ran, far", make, tmp_path, backend=backend)
+    settings, wanted = {"prompt": "red", "stop": ["red", "s ra"]}, [" foxes ran"]
+    assert runtime.generate(**settings).text == runtime.generate(num_beams=2, **settings).text == wanted
+    assert ["".join(piece for (piece,) in runtime.stream_text(**settings))] == wanted
+    with bigru_rt.Batcher(runtime) as batcher:
+        assert batcher.submit(**settings).result().text == wanted
+    state = runtime.prefill()
+    assert (
+        "".join(state.generate(max_new_tokens=1, stop="s ra").text[0] for _ in range(20)) == "red foxes ran"
+    )
+    assert runtime.generate(stop=" ").text == ["red fox"]
+    assert runtime.generate(prompt="red", stop=" ").text == [" fox"]
+
+
 @pytest.mark.parametrize("make", [samples.unigram, samples.wordpiece])
 def test_text_fed_in_pieces_is_the_whole_text(make, tmp_path):
     runtime = telling("red foxes ran far", make, tmp_path)

@@ -42,3 +42,6 @@ def test_a_story_reads_the_same_wherever_the_prompt_ends(make, name, tmp_path):
         assert prompt + "".join(piece for (piece,) in runtime.stream_text(**settings)) == STORY
         scores = runtime.score(prompt=prompt, targets=STORY[len(prompt) :])
         assert scores.shape == (1, len(ids) - cut) and scores.min() > -0.01
+    for stop in (" ", "own f", "elp", "s, a", "."):
+        count = next(count for count in range(len(ids)) if stop in tokenizer.decode(ids[:count]))
+        assert runtime.generate(stop=stop, max_new_tokens=len(ids)).tokens[0].tolist() == ids[:count]
