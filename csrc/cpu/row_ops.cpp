@@ -10,27 +10,6 @@
 namespace bigru {
 namespace {
 
-void copy_strided(const float* from, Index from_step, Index n, float* to, Index to_step) {
-  if (from_step == 0 && to_step == 1) {
-    std::fill_n(to, n, *from);
-  } else if (from_step == 1 && to_step == 1) {
-    std::memmove(to, from, n * sizeof(float));
-  } else {
-    for (Index i = 0; i < n; ++i) to[i * to_step] = from[i * from_step];
-  }
-}
-
-// The place of the first NaN, or else of the first value that none beats.
-template <class Better>
-Index find_extreme(const float* x, Index n, Better better) {
-  Index best = 0;
-  for (Index i = 0; i < n; ++i) {
-    if (std::isnan(x[i])) return i;
-    if (better(x[i], x[best])) best = i;
-  }
-  return best;
-}
-
 std::uint64_t split_mix(std::uint64_t x) {
   x = (x ^ x >> 30) * 0xBF58476D1CE4E5B9;
   x = (x ^ x >> 27) * 0x94D049BB133111EB;
@@ -47,37 +26,70 @@ struct RowOp {
   float* vector(int operand, Index i) const { return row.at(views[operand]) + views[operand].vector(i); }
   float& element(int operand, Index i) const { return row.at(views[operand])[i * views[operand].step]; }
 
-  void map(Index part) const {
-    const Index width = views[0].width, pieces = ceil_div(width, kMapPart);
-    const Index i = part / pieces, start = part % pieces * kMapPart, n = std::min(kMapPart, width - start);
-    const auto piece = [&](int operand) { return vector(operand, i) + start * views[operand].step; };
-    const Function function = Function(instruction.argument);
-    if (function == Function::Copy && (views[0].step != 1 || views[1].step != 1))
-      return copy_strided(piece(1), views[1].step, n, piece(0), views[0].step);
-    alignas(64) float staged[4][kMapPart];
-    float* operands[4] = {};
-    for (int k = 0; k < std::ssize(views); ++k) {
-      operands[k] = views[k].step == 1 ? piece(k) : staged[k];
-      if (k && views[k].step != 1) copy_strided(piece(k), views[k].step, n, staged[k], 1);
+  // From vector i on, as far as the vectors lie evenly spaced.
+  Block block(int operand, Index i) const {
+    const View& view = views[operand];
+    return {vector(operand, i), view.rank > 1 ? view.strides[view.rank - 2] : 0, view.step};
+  }
+
+  // Calls body(first, count) for each such run among the vectors [begin, end).
+  template <class Body>
+  void each_run(const View& view, Index begin, Index end, Body body) const {
+    if (view.rank <= 2) return body(begin, end - begin);
+    const Index run = view.sizes[view.rank - 2];
+    for (Index count; begin < end; begin += count)
+      body(begin, count = std::min(end - begin, run - begin % run));
+  }
+
+  void guard() const {
+    if (element(0, 0) == 0) row.fault = {Cause::Guard, instruction.label.c_str()};
+  }
+
+  void size(float value) const { element(0, 0) = value; }
+
+  void iota() const {
+    for (Index i = 0; i < views[0].width; ++i) element(0, i) = static_cast<float>(i);
+  }
+
+  void map(Index begin, Index end) const {
+    const auto apply = [&](Index first, Index count, Index start, Index width) {
+      Block operands[4];
+      for (int k = 0; k < std::ssize(views); ++k) {
+        operands[k] = block(k, first);
+        operands[k].data += start * operands[k].step;
+      }
+      kernels.map(Function(instruction.argument), count, width, operands);
+    };
+    const Index width = views[0].width;
+    if (width <= kMapPart)
+      return each_run(views[0], begin, end, [&](Index first, Index count) { apply(first, count, 0, width); });
+    const Index pieces = ceil_div(width, kMapPart);
+    for (Index part = begin; part < end; ++part) {
+      const Index start = part % pieces * kMapPart;
+      apply(part / pieces, 1, start, std::min(kMapPart, width - start));
     }
-    kernels.map(function, operands[1], operands[2], operands[3], n, operands[0]);
-    if (views[0].step != 1) copy_strided(staged[0], 1, n, piece(0), views[0].step);
   }
 
   void gather(Index i) const {
     const float index = *vector(2, i);
     if (!row.alive() || !row.in_range(index, views[1].vectors)) return;
-    kernels.map(Function::Copy, vector(1, static_cast<Index>(index)), nullptr, nullptr, views[0].width,
-                vector(0, i));
+    const Block ends[] = {block(0, i), block(1, static_cast<Index>(index))};
+    if (views[0].width == 1) {
+      *ends[0].data = *ends[1].data;
+    } else {
+      kernels.map(Function::Copy, 1, views[0].width, ends);
+    }
   }
 
   // A Load or a Store, whose operand number `sequence` moves with the position.
-  void copy_at_position(int sequence, Index i) const {
+  void copy_at_position(int sequence, Index begin, Index end) const {
     const float position = *row.at(views[2]);
-    if (!row.alive() || !row.in_range(position, views[3].sizes[0])) return;
-    float* ends[] = {vector(0, i), vector(1, i)};
-    ends[sequence] += static_cast<Index>(position) * views[3].strides[0];
-    copy_strided(ends[1], views[1].step, views[0].width, ends[0], views[0].step);
+    if (!row.in_range(position, views[3].sizes[0])) return;
+    each_run(views[0], begin, end, [&](Index first, Index count) {
+      Block ends[] = {block(0, first), block(1, first)};
+      ends[sequence].data += static_cast<Index>(position) * views[3].strides[0];
+      kernels.map(Function::Copy, count, views[0].width, ends);
+    });
   }
 
   void scatter() const {
@@ -90,44 +102,35 @@ struct RowOp {
     }
   }
 
-  void reduce_columns(Index block) const {
-    const View& x = views[1];
-    const Index columns = x.sizes[x.rank - 2];
-    const float* first = row.at(x) + x.locate(block, x.rank - 2);
-    float* out = row.at(views[0]) + block * columns;
-    if (Reduction(instruction.argument) != Reduction::Sum) {
-      const Function pick = Reduction(instruction.argument) == Reduction::Max ? Function::Max : Function::Min;
-      for (Index j = 0; j < x.width; ++j)
-        kernels.map(j ? pick : Function::Copy, first + j * x.step, out, nullptr, columns, out);
-      return;
-    }
-    // In float64, since pooling over a long sequence would lose digits.
+  // In float64, since pooling over a long sequence would lose digits.
+  [[gnu::noinline]] void column_sums(Block x, Index columns, float* out) const {
     constexpr Index kChunk = 256;
     for (Index start = 0; start < columns; start += kChunk) {
       const Index n = std::min(kChunk, columns - start);
-      double sums[kChunk] = {};
-      for (Index j = 0; j < x.width; ++j)
-        for (Index c = 0; c < n; ++c) sums[c] += first[j * x.step + start + c];
+      double sums[kChunk];
+      std::fill_n(sums, n, 0.0);
+      for (Index j = 0; j < views[1].width; ++j)
+        for (Index c = 0; c < n; ++c) sums[c] += x.data[j * x.step + start + c];
       for (Index c = 0; c < n; ++c) out[start + c] = static_cast<float>(sums[c]);
     }
   }
 
-  void reduce(Index i) const {
-    if (reduces_columns(views[1])) return reduce_columns(i);
+  void reduce(Index begin, Index end) const {
+    const View& x = views[1];
     const Reduction reduction = Reduction(instruction.argument);
-    const float* x = vector(1, i);
-    const Index n = views[1].width;
-    float& out = row.at(views[0])[i];
-    if (reduction == Reduction::Sum) {
-      out = kernels.sum(x, n);
-    } else if (reduction == Reduction::Max) {
-      const Range range = kernels.range(x, n);
-      out = range.has_nan ? NAN : range.high;
-    } else {
-      const Index best = reduction == Reduction::Argmax ? find_extreme(x, n, std::greater{})
-                                                        : find_extreme(x, n, std::less{});
-      out = reduction == Reduction::Min ? x[best] : static_cast<float>(best);
-    }
+    const Index each = reduces_columns(x) ? x.sizes[x.rank - 2] : 1;
+    each_run(x, begin * each, end * each, [&](Index first, Index count) {
+      const Block run = block(1, first);
+      float* out = row.at(views[0]) + first;
+      if (reduction != Reduction::Sum) {
+        const bool largest = reduction == Reduction::Max || reduction == Reduction::Argmax;
+        kernels.extremes(largest, reduction >= Reduction::Argmax, count, x.width, run, out);
+      } else if (reduces_columns(x)) {
+        column_sums(run, count, out);
+      } else {
+        for (Index v = 0; v < count; ++v) out[v] = kernels.sum(run.data + v * run.stride, x.width);
+      }
+    });
   }
 
   void cumulative(Index i) const {
@@ -152,25 +155,38 @@ struct RowOp {
     }
   }
 
+  void softmax(Index i) const {
+    kernels.softmax(vector(1, i), views[0].width, instruction.argument, vector(0, i));
+  }
+
+  void layer_norm(Index i) const {
+    kernels.layer_norm(vector(1, i), views[0].width, instruction.number, vector(0, i));
+  }
+
   void best_values(Index i) const {
     top_k(vector(2, i), views[2].width, views[0].width, instruction.argument,
           static_cast<std::uint64_t*>(scratch), vector(0, i), vector(1, i));
   }
 
-  void transforms(Index begin, Index end) const {
+  [[gnu::noinline]] void transforms(Index begin, Index end) const {
     const Index points = views[2].width, total = views[0].vectors;
     const Fourier fourier(kernels, points, std::min(kFourierPart, total), static_cast<float*>(scratch));
     for (Index first = begin * kFourierPart; first < std::min(total, end * kFourierPart);
          first += kFourierPart) {
       const Index count = std::min(kFourierPart, total - first);
-      for (Index v = 0; v < count; ++v) {
-        copy_strided(vector(2, first + v), views[2].step, points, fourier.input().real + v, count);
-        copy_strided(vector(3, first + v), views[3].step, points, fourier.input().imag + v, count);
+      for (int part : {2, 3}) {
+        const float* vectors[kFourierPart];
+        for (Index v = 0; v < count; ++v) vectors[v] = vector(part, first + v);
+        kernels.interleave(vectors, count, points, views[part].step,
+                           part == 2 ? fourier.input().real : fourier.input().imag);
       }
       const Complex bins = fourier.transform(count);
       for (Index v = 0; v < count; ++v) {
-        copy_strided(bins.real + v, count, views[0].width, vector(0, first + v), views[0].step);
-        copy_strided(bins.imag + v, count, views[1].width, vector(1, first + v), views[1].step);
+        float *real = vector(0, first + v), *imag = vector(1, first + v);
+        for (Index j = 0; j < views[0].width; ++j) {
+          real[j * views[0].step] = bins.real[j * count + v];
+          imag[j * views[1].step] = bins.imag[j * count + v];
+        }
       }
     }
   }
@@ -223,31 +239,31 @@ struct RowOp {
 void run_parts(const Kernels& kernels, const Instruction& instruction, const Resolved& resolved, Row& row,
                Index begin, Index end, void* scratch) {
   const RowOp op{kernels, instruction, resolved.views, row, scratch};
-  if (instruction.op == Op::Energy) return op.energies(begin, end);
-  if (instruction.op == Op::Fft) return op.transforms(begin, end);
-  for (Index i = begin; i < end; ++i) {
-    const Index width = resolved.views[0].width;
-    // clang-format off
-    switch (instruction.op) {
-      case Op::Guard: if (op.element(0, 0) == 0) row.fault = {Cause::Guard, instruction.label.c_str()}; break;
-      case Op::Size: op.element(0, 0) = resolved.value; break;
-      case Op::Iota: for (Index j = 0; j < width; ++j) op.element(0, j) = static_cast<float>(j); break;
-      case Op::Map: op.map(i); break;
-      case Op::Gather: op.gather(i); break;
-      case Op::Scatter: op.scatter(); break;
-      case Op::Load: op.copy_at_position(1, i); break;
-      case Op::Store: op.copy_at_position(0, i); break;
-      case Op::Reduce: op.reduce(i); break;
-      case Op::Cumulative: op.cumulative(i); break;
-      case Op::TopK: op.best_values(i); break;
-      case Op::Uniform: op.uniform(i); break;
-      case Op::Softmax: kernels.softmax(op.vector(1, i), width, instruction.argument, op.vector(0, i)); break;
-      case Op::LayerNorm: kernels.layer_norm(op.vector(1, i), width, instruction.number, op.vector(0, i)); break;
-      case Op::Matmul: op.matmul(i); break;
-      default: break;
-    }
-    // clang-format on
+  const auto each = [&](void (RowOp::*part)(Index) const) {
+    for (Index i = begin; i < end; ++i) (op.*part)(i);
+  };
+  // clang-format off
+  switch (instruction.op) {
+    case Op::Guard: return op.guard();
+    case Op::Size: return op.size(resolved.value);
+    case Op::Iota: return op.iota();
+    case Op::Map: return op.map(begin, end);
+    case Op::Gather: return each(&RowOp::gather);
+    case Op::Scatter: return op.scatter();
+    case Op::Reduce: return op.reduce(begin, end);
+    case Op::Cumulative: return each(&RowOp::cumulative);
+    case Op::Softmax: return each(&RowOp::softmax);
+    case Op::LayerNorm: return each(&RowOp::layer_norm);
+    case Op::Matmul: return each(&RowOp::matmul);
+    case Op::Energy: return op.energies(begin, end);
+    case Op::Load: return op.copy_at_position(1, begin, end);
+    case Op::Store: return op.copy_at_position(0, begin, end);
+    case Op::TopK: return each(&RowOp::best_values);
+    case Op::Fft: return op.transforms(begin, end);
+    case Op::Uniform: return each(&RowOp::uniform);
+    default: return;
   }
+  // clang-format on
 }
 
 void run_row(const Kernels& kernels, const Section& section, Index begin, Index end, unsigned roles, Row& row,

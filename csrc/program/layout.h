@@ -19,12 +19,13 @@ struct View {
 
   // The offset of entry i, counted in row-major order over the first `axes` axes.
   Index locate(Index i, int axes) const {
+    if (axes <= 0 || i == 0) return 0;
     Index at = 0;
     for (int axis = axes - 1; axis > 0 && i; --axis) {
       at += i % sizes[axis] * strides[axis];
       i /= sizes[axis];
     }
-    return axes > 0 ? at + i * strides[0] : 0;
+    return at + i * strides[0];
   }
   Index vector(Index i) const { return locate(i, rank - 1); }
 

@@ -38,7 +38,13 @@ void merge_axes(std::span<View> views) {
       view.strides[kept - 1] = view.strides[axis];
     }
   }
+  // A kernel's inner loop should be long: pairs such as complex numbers are taken column by column.
+  const bool turns = kept >= 2 && views[0].sizes[kept - 1] <= 2 && views[0].sizes[kept - 2] >= 8;
   for (View& view : views) {
+    if (turns) {
+      std::swap(view.sizes[kept - 1], view.sizes[kept - 2]);
+      std::swap(view.strides[kept - 1], view.strides[kept - 2]);
+    }
     view.rank = kept;
     view.count_vectors();
   }
@@ -147,7 +153,7 @@ constexpr OpDefinition kReduce{
       if (!agree(v[0], x, 1) || v[0].width != 1 || !contiguous(v[0])) return false;
       if (x.width == 0 && reduction != Reduction::Sum) return false;
       if (!reduces_columns(x)) return v.work(x.vectors, 4 * x.width);
-      if (x.rank < 2 || x.strides[x.rank - 2] != 1 || reduction > Reduction::Min) return false;
+      if (x.rank < 2 || x.strides[x.rank - 2] != 1) return false;
       const Index columns = x.sizes[x.rank - 2];
       return v.work(x.vectors / columns, (2 * columns + 128) * x.width);
     }};

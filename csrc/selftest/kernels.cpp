@@ -136,7 +136,8 @@ void test_vectors(const Kernels& kernels, Index n) {
   special[0] = NAN, special[n / 2] = INFINITY, special[n / 3] = -INFINITY;
   for (const Floats& x : {a, special}) {
     const auto unary = [&](Function function, const char* name, double (*reference)(double)) {
-      kernels.map(function, x.data(), nullptr, nullptr, n, out.data());
+      const Block operands[] = {{out.data(), 0, 1}, {x.data(), 0, 1}};
+      kernels.map(function, 1, n, operands);
       check_close(out, 4e-7, name, [&](Index i) { return reference(x[i]); });
     };
     unary(Function::Exp, "exp", std::exp);
@@ -144,7 +145,8 @@ void test_vectors(const Kernels& kernels, Index n) {
     unary(Function::Sigmoid, "sigmoid", logistic);
     unary(Function::Relu, "relu", [](double v) { return v < 0 ? 0 : v; });
   }
-  kernels.map(Function::Max, b.data(), special.data(), nullptr, n, out.data());
+  const Block operands[] = {{out.data(), 0, 1}, {b.data(), 0, 1}, {special.data(), 0, 1}};
+  kernels.map(Function::Max, 1, n, operands);
   check_close(out, 0, "max", [&](Index i) { return b[i] > special[i] ? b[i] : special[i]; });
 
   const double sum = std::accumulate(a.begin(), a.end(), 0.0), mean = sum / n;

@@ -116,7 +116,7 @@ def _elementwise(section: SectionBuilder, node: Node, *operands: Strided) -> Str
     return out
 
 
-@lowers("reduce", needs=lambda node: [Need.VECTORS if "arg" in node["fn"] else Need.VECTORS_OR_COLUMNS])
+@lowers("reduce", needs=Need.VECTORS_OR_COLUMNS)
 def _reduce(section: SectionBuilder, node: Node, x: Strided) -> Strided:
     out = section.result(node)
     section.emit(Op.REDUCE, out.with_axis(node.rank), x, argument=ops.REDUCTIONS.index(node["fn"]))

@@ -54,5 +54,25 @@ void fourier_pass(const FourierPass& given) {
   }
 }
 
+void interleave(const float* const* vectors, Index count, Index n, Index step, float* out) {
+  Index j = 0;
+  for (; step == 1 && count % kLanes == 0 && j + 4 <= n; j += 4) {
+    for (Index v = 0; v < count; v += kLanes) {
+      Vec columns[4];
+      load_transposed(vectors + v, j, columns);
+      for (int k = 0; k < 4; ++k) store(out + (j + k) * count + v, columns[k]);
+    }
+  }
+  for (; j < n; ++j) {
+    if (step == 0 && j > 0) {
+      each_vector(count, [&](Index v, Index left) {
+        store_first(out + j * count + v, left, load_first(out + v, left));
+      });
+    } else {
+      for (Index v = 0; v < count; ++v) out[j * count + v] = vectors[v][j * step];
+    }
+  }
+}
+
 }  // namespace
 }  // namespace bigru

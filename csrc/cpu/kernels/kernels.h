@@ -106,6 +106,12 @@ struct Range {
   bool has_nan;
 };
 
+// Several vectors: value i of vector v is at v * stride + i * step.
+struct Block {
+  float* data;
+  Index stride, step;
+};
+
 struct Complex {
   float *real, *imag;
 
@@ -143,8 +149,10 @@ struct Kernels {
   void (*rescore)(const float* weight, Index depth, bool as_bfloat16, const float* x, const std::int32_t* ids,
                   Index count, float* sums);
 
-  // The operands that the function does not take are not read. `out` may be one of them.
-  void (*map)(Function function, const float* a, const float* b, const float* c, Index n, float* out);
+  // `operands` is the result, which may be one of the others, and then those that the function takes.
+  void (*map)(Function function, Index vectors, Index width, const Block* operands);
+  // Each vector's first NaN, or else its first largest or smallest value. x.step or x.stride is 1.
+  void (*extremes)(bool largest, bool as_index, Index vectors, Index width, Block x, float* out);
   float (*sum)(const float* x, Index n);
   float (*dot)(const float* a, const float* b, Index n);
   // out[n] = sum over j < k of weights[j] * rows[j * stride ...].
@@ -156,6 +164,8 @@ struct Kernels {
   void (*softmax)(const float* x, Index n, bool log, float* out);
   void (*layer_norm)(const float* x, Index n, float eps, float* out);
   void (*fourier_pass)(const FourierPass& pass);
+  // out[j * count + v] = vectors[v][j * step]
+  void (*interleave)(const float* const* vectors, Index count, Index n, Index step, float* out);
 
   Range (*range)(const float* x, Index n);
   // The sum of exp((x - best) / temperature), to float32 accuracy. The terms go to `out` unless it is null.

@@ -16,7 +16,7 @@ void upper_bounds(const Bounds& bounds, int planes, const Patch& patch) {
   float* residual = static_cast<float*>(patch.scratch);
   std::int8_t* bytes = static_cast<std::int8_t*>(patch.scratch) + (m.depth / 16 + 1) * 64;
   for (Index i = 0; i < patch.count; ++i) {
-    map(Function::Mul, patch.rows[i].x, bounds.balance, nullptr, m.depth, residual);
+    for (Index j = 0; j < m.depth; ++j) residual[j] = patch.rows[i].x[j] * bounds.balance[j];
     size[i] = norm_above(residual, m.depth);
     shift[i] = size[i] < 1e15f ? dot(bounds.mean, residual, m.depth) : kNan;
     for (int plane = 0; plane < planes; ++plane, bytes += byte_stride(m.depth))

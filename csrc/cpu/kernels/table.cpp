@@ -1,5 +1,6 @@
 // Compiled once for each instruction set, with BIGRU_ISA set to its name.
 #include "cpu/kernels/convolution.h"
+#include "cpu/kernels/elementwise.h"
 #include "cpu/kernels/fourier.h"
 #include "cpu/kernels/recurrent.h"
 #include "cpu/kernels/screening.h"
@@ -24,6 +25,7 @@ constinit const Kernels BIGRU_ISA = {
     .upper_bounds = upper_bounds,
     .rescore = rescore,
     .map = map,
+    .extremes = extremes,
     .sum = sum,
     .dot = dot,
     .mix_rows = mix_rows,
@@ -32,6 +34,7 @@ constinit const Kernels BIGRU_ISA = {
     .softmax = softmax,
     .layer_norm = layer_norm,
     .fourier_pass = fourier_pass,
+    .interleave = interleave,
     .range = range,
     .exponentiate = exponentiate,
     .group_maxima = group_maxima,

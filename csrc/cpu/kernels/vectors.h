@@ -1,75 +1,10 @@
-// The kernels without packed weights: elementwise functions, sums, attention and normalisation.
+// The kernels without packed weights: sums, attention and normalisation.
 #pragma once
 
 #include "cpu/kernels/selection.h"
 
-// Unlike lgammaf, it writes no global.
-extern "C" float lgammaf_r(float, int*) noexcept;
-
 namespace bigru {
 namespace {
-
-void map(Function function, const float* a, const float* b, const float* c, Index n, float* out) {
-  const auto unary = [&](auto f) {
-    each_vector(n, [&](Index i, Index left) { store_first(out + i, left, f(load_first(a + i, left))); });
-  };
-  const auto binary = [&](auto f) {
-    each_vector(n, [&](Index i, Index left) {
-      store_first(out + i, left, f(load_first(a + i, left), load_first(b + i, left)));
-    });
-  };
-  const auto scalar = [&](auto f) {
-    for (Index i = 0; i < n; ++i) out[i] = f(a[i]);
-  };
-  const Vec one = splat(1), zero{};
-  // clang-format off
-  switch (function) {
-    case Function::Copy: return unary([](Vec x) { return x; });
-    case Function::Neg: return unary([](Vec x) { return -x; });
-    case Function::Abs: return unary([](Vec x) { return magnitude(x); });
-    case Function::Exp: return unary([](Vec x) { return exp(x); });
-    case Function::Tanh: return unary([](Vec x) { return tanh(x); });
-    case Function::Sigmoid: return unary([](Vec x) { return sigmoid(x); });
-    case Function::Relu: return unary([](Vec x) { return relu(x); });
-    case Function::Expm1: return scalar([](float x) { return __builtin_expm1f(x); });
-    case Function::Log: return scalar([](float x) { return __builtin_logf(x); });
-    case Function::Log1p: return scalar([](float x) { return __builtin_log1pf(x); });
-    case Function::Sqrt: return scalar([](float x) { return __builtin_sqrtf(x); });
-    case Function::Erf: return scalar([](float x) { return __builtin_erff(x); });
-    case Function::Sin: return scalar([](float x) { return __builtin_sinf(x); });
-    case Function::Cos: return scalar([](float x) { return __builtin_cosf(x); });
-    case Function::Floor: return scalar([](float x) { return __builtin_floorf(x); });
-    case Function::Trunc: return scalar([](float x) { return __builtin_truncf(x); });
-    case Function::Round: return scalar([](float x) { return __builtin_rintf(x); });
-    case Function::Log2: return scalar([](float x) { return __builtin_log2f(x); });
-    case Function::Lgamma: return scalar([](float x) { int sign; return lgammaf_r(x, &sign); });
-    case Function::Add: return binary([](Vec x, Vec y) { return x + y; });
-    case Function::Sub: return binary([](Vec x, Vec y) { return x - y; });
-    case Function::Mul: return binary([](Vec x, Vec y) { return x * y; });
-    case Function::Div: return binary([](Vec x, Vec y) { return x / y; });
-    case Function::Min: return binary([](Vec x, Vec y) { return y != y ? y : lesser(x, y); });
-    case Function::Max: return binary([](Vec x, Vec y) { return y != y ? y : greater(x, y); });
-    case Function::Eq: return binary([&](Vec x, Vec y) { return x == y ? one : zero; });
-    case Function::Ne: return binary([&](Vec x, Vec y) { return x != y ? one : zero; });
-    case Function::Lt: return binary([&](Vec x, Vec y) { return x < y ? one : zero; });
-    case Function::Le: return binary([&](Vec x, Vec y) { return x <= y ? one : zero; });
-    // clang-format on
-    case Function::Pow:
-      for (Index i = 0; i < n; ++i) out[i] = b[i] == 2 ? a[i] * a[i] : __builtin_powf(a[i], b[i]);
-      return;
-    case Function::Fmod:
-      for (Index i = 0; i < n; ++i) out[i] = __builtin_fmodf(a[i], b[i]);
-      return;
-    case Function::Atan2:
-      for (Index i = 0; i < n; ++i) out[i] = __builtin_atan2f(a[i], b[i]);
-      return;
-    case Function::Where:
-      return each_vector(n, [&](Index i, Index left) {
-        const Vec yes = load_first(b + i, left), no = load_first(c + i, left);
-        store_first(out + i, left, load_first(a + i, left) != zero ? yes : no);
-      });
-  }
-}
 
 // Four running sums, each updated by add(sum, start, lanes left).
 template <class Add>
