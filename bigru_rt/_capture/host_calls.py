@@ -61,6 +61,17 @@ class HostCall:
                 raise ValueError("its integers are too large for float32")
             return [to_array(tensor) for tensor in tensors]
 
+    def is_repeatable(self, arrays: Sequence[np.ndarray], results: Sequence[Tensor]) -> bool:
+        """Whether these operands always give these results, so that they can stand for the call."""
+        if any(isinstance(leaf, (Size, torch.Generator)) for _, leaf in leaves(self.arguments, "")):
+            return False
+        generator = torch.get_rng_state()
+        again = self.results(arrays, ())
+        same = all(
+            np.array_equal(to_array(x), y, equal_nan=True) and fits_float32(x) for x, y in zip(results, again)
+        )
+        return same and all(x.is_cpu for x in results) and torch.equal(generator, torch.get_rng_state())
+
 
 @dataclass(frozen=True, eq=False)
 class _Packed:

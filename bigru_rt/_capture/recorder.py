@@ -15,17 +15,16 @@ from torch.overrides import TorchFunctionMode
 from .._plan import build, ops
 from .._plan.graph import Node, ordered
 from .._plan.sizes import Real
-from . import exactness, host_calls, host_reads
+from . import exactness, host_calls, host_reads, noise
 from .aliases import Alias, Aliases, is_lens, storage_of, unsupported
 from .arguments import map_arguments, name_of, to_array, unwatched
 from .hidden_calls import HiddenCalls
 from .host_calls import HostCall, Operand, tensors_in
 from .numbers import Traced, as_node, plain, source_of
 from .python.arrays import TracedArray
-from .rules import RULES, Call, Index, call
+from .rules import COMPLEX_RULES, RULES, Call, Index, call
 from .rules.arithmetic import converted
 from .rules.creation import assembled
-from .rules.indexing import assigned
 from .sandbox import ModelCopy
 from .trace import Trace, Unsupported, active, call_site
 
@@ -103,11 +102,12 @@ class Recorder(TorchFunctionMode):
     def _key(self, key: Any) -> Any:
         def entry(item: Any) -> Any:
             if isinstance(item, Tensor):
-                return Index(self.node_of(item), item.dtype in (torch.bool, torch.uint8))
+                is_mask = item.dtype in (torch.bool, torch.uint8)
+                return Index(self.node_of(item), is_mask, int(item.count_nonzero()) if is_mask else 0)
             if isinstance(item, (list, range)) or getattr(item, "ndim", 0) > 0:
                 values = torch.as_tensor(map_arguments(list(item), plain))
                 symbolic = map_arguments(list(item), self._symbolic)
-                return Index(assembled(symbolic), values.dtype == torch.bool)
+                return Index(assembled(symbolic), values.dtype == torch.bool, int(values.count_nonzero()))
             return map_arguments(item, self._symbolic)
 
         return tuple(map(entry, key)) if isinstance(key, tuple) else entry(key)
@@ -170,26 +170,29 @@ class Recorder(TorchFunctionMode):
         try:
             exactness.require_exact_scalars([args, kwargs], outputs)
             module = getattr(function, "__module__", None) or "torch"
-            if not module.startswith("torch") or module.startswith("torch._ops"):
+            if not module.startswith(("torch", noise.__name__)) or module.startswith("torch._ops"):
                 raise Unsupported("not one of PyTorch's own functions")
-            if any(tensor.is_complex() for tensor in tensors_in([args, kwargs, result])):
-                raise Unsupported("complex numbers")
-            return self._lowered(base, first, target, operands, options, result)
+            is_complex = any(tensor.is_complex() for tensor in tensors_in([args, kwargs, result]))
+            return self._lowered(
+                COMPLEX_RULES if is_complex else RULES, base, first, target, operands, options, result
+            )
         except Exception:
             if base in _RELABELS and target is not None:
                 raise
         return self._left_to_pytorch(*before, first, target, result)
 
-    def _lowered(self, name: str, first: Any, target: Any, operands: list, options: dict, result: Any) -> Any:
+    def _lowered(
+        self, rules: dict, name: str, first: Any, target: Any, operands: list, options: dict, result: Any
+    ) -> Any:
         aliases = self.aliases
         if name == "__setitem__":
-            lens, value = assigned(aliases.of(first).lens, *operands)
+            lens, value = rules[name](aliases.of(first).lens, *operands)
             if aliases.shows(call.get().args[2], aliases.of(first).cell, lens):
                 return None  # the second half of `x[key] += y`
             given = call.get().args[2]
             source = given.dtype if isinstance(given, Tensor) else torch.tensor(given).dtype
             return aliases.write(first, converted(value, source, first.dtype), lens)
-        rule, outputs = RULES[name], tensors_in(result)
+        rule, outputs = rules[name], tensors_in(result)
         if not outputs:
             return host_reads.outcome(self.trace, rule(*operands, **options), result)
         is_view = isinstance(first, Tensor) and first.numel() and storage_of(outputs[0]) == storage_of(first)
@@ -234,7 +237,9 @@ class Recorder(TorchFunctionMode):
 
     def _checked(self, lowered: Any, outputs: list[Tensor]) -> list[Node]:
         nodes = _nodes_in(lowered)
-        if [ops.concrete(node.shape, self.trace.symbols) for node in nodes] != [x.shape for x in outputs]:
+        if [ops.concrete(node.shape, self.trace.symbols) for node in nodes] != [
+            (*x.shape, *[2] * x.is_complex()) for x in outputs
+        ]:
             raise Unsupported("the rule gives another shape than PyTorch")
         return nodes
 
@@ -277,9 +282,11 @@ class Recorder(TorchFunctionMode):
         outputs = tensors_in(result if target is None else target) or [torch.tensor(result)]
         try:
             arrays = [to_array(torch.as_tensor(plain(value))) for value in values]
-            nodes = host_calls.host_nodes(
-                host, operands, host_calls.probe_shapes(self.trace, host, operands, arrays), label
-            )
+            if all(map(self.trace.is_constant, operands)) and host.is_repeatable(arrays, outputs):
+                nodes = [ops.const(to_array(tensor).copy()) for tensor in outputs]
+            else:
+                shapes = host_calls.probe_shapes(self.trace, host, operands, arrays)
+                nodes = host_calls.host_nodes(host, operands, shapes, label)
             if [ops.concrete(x.shape, self.trace.symbols) for x in nodes] != [
                 to_array(x).shape for x in outputs
             ]:

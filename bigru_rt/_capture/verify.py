@@ -16,6 +16,7 @@ from .._plan.graph import Node, Plan, ordered
 from .._plan.sizes import evaluate_real, symbol, symbols_in
 from .arguments import to_array
 from .probes import LONG, SHORT, Probe
+from .ties import StableTies
 from .trace import Unsupported
 from .user_model import UserModel
 
@@ -105,6 +106,10 @@ def verify(
         accepted.add(probe.sizes)
         got, faults = _in_engine(engine, probe, fed[: len(expected)])
         if error := _disagreement(model, probe, fed, got, expected):
+            with StableTies():
+                expected = model.run(probe.row, fed)
+                error = _disagreement(model, probe, fed, got, expected)
+        if error:
             if min(probe.sizes, default=np.inf) > max(SHORT) or probe.row is probes[0].row:
                 where = f" at lengths {list(probe.sizes)}" if probe.sizes else ""
                 raise Unsupported(f"the recording differs from the model by {error:.1e}{where}")

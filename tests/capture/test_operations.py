@@ -232,10 +232,10 @@ def test_runs_natively_at_any_length(name):
 @pytest.mark.parametrize(
     ("function", "named"),
     [
-        (lambda x: torch.fft.rfft(x, dim=1).abs(), r"torch.fft.rfft at test_operations.py:\d+"),
-        (lambda x: x.sort(1).values + x.topk(2, 2).values[..., :1], "sort"),
-        (lambda x: F.interpolate(x.mT, scale_factor=2.0).mT, "interpolate"),
-        (lambda x: (x * 1).atan_() + 1, "atan_"),
+        (lambda x: torch.fft.ihfft(x, dim=1).abs(), r"torch.fft.ihfft at test_operations.py:\d+"),
+        (lambda x: x.nanmedian(2).values + x.quantile(0.3, 2), "nanmedian"),
+        (lambda x: F.interpolate(x[:, None], scale_factor=2, mode="bilinear", antialias=True), "interpolate"),
+        (lambda x: (x * 1).sinc_() + 1, "sinc_"),
         (lambda x: ids(x) & 1, "and"),
     ],
 )

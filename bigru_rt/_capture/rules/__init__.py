@@ -4,8 +4,23 @@ A rule takes a function's arguments, with nodes for tensors and sizes for traced
 leaves the call to PyTorch, as a host call.
 """
 
-from . import arithmetic, convolution, creation, indexing, layers, products, recurrent, reductions, shapes
+# ruff: noqa: F401
+from . import (
+    arithmetic,
+    assorted,
+    convolution,
+    creation,
+    fourier,
+    indexing,
+    layers,
+    masks,
+    products,
+    recurrent,
+    reductions,
+    resampling,
+    shapes,
+    sorting,
+    special,
+)  # fmt: skip
+from .complex_numbers import COMPLEX_RULES
 from .registry import RULES, Call, Index, call
-
-__all__ = ["RULES", "Call", "Index", "call"]
-_REGISTERED = (arithmetic, convolution, creation, indexing, layers, products, recurrent, reductions, shapes)

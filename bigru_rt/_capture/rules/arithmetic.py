@@ -92,7 +92,7 @@ def in_result_dtype(value: Any) -> Any:
     """A value to fill in, as PyTorch converts it."""
     if isinstance(value, (int, float)):
         exact = torch.tensor(value, dtype=torch.float64 if isinstance(value, float) else torch.int64)
-        return exact.to(result_dtype()).item()
+        return exact.to(result_dtype()).real.item()
     node = numbers.as_node(value)
     return node if result_dtype().is_floating_point else converted(node, torch.float32, result_dtype())
 
@@ -104,7 +104,9 @@ def clamp(x: Node, min: Any = None, max: Any = None) -> Node:
 
 
 @rule("where")
-def where(condition: Node, input: Any, other: Any) -> Node:
+def where(condition: Node, input: Any = None, other: Any = None) -> Any:
+    if other is None:
+        return RULES["nonzero"](condition, as_tuple=True)
     is_method = not inspect.isbuiltin(call.get().function)  # x.where(condition, y)
     return apply("where", *((input, condition) if is_method else (condition, input)), other)
 
@@ -130,7 +132,7 @@ rule("__invert__ bitwise_not")(_bitwise("eq"))
 
 
 def converted(x: Node, source: torch.dtype, target: torch.dtype) -> Node:
-    if source == target or target.is_floating_point:
+    if source == target or target.is_floating_point or target.is_complex:
         return x
     if target == torch.bool:
         return truth(x)

@@ -16,7 +16,7 @@ from .reductions import mean, reduce
 from .registry import apply, expand, listed, rule, trace
 
 
-def _each(value: Any, count: int) -> list[Any]:
+def per_axis(value: Any, count: int) -> list[Any]:
     values = listed([value])
     return values * count if len(values) == 1 else values
 
@@ -51,8 +51,8 @@ class _Sliding(NamedTuple):
         return ops.view(x, shape, (0,) * x.rank, [*moves, (axis, self.dilation)])
 
 
-def _slidings(kernel: Sequence[Dim], *options: Any) -> list[_Sliding]:
-    return [_Sliding(*each) for each in zip(kernel, *(_each(value, len(kernel)) for value in options))]
+def slidings_of(kernel: Sequence[Dim], *options: Any) -> list[_Sliding]:
+    return [_Sliding(*each) for each in zip(kernel, *(per_axis(value, len(kernel)) for value in options))]
 
 
 def _fused(x: Node, weight: Node, bias: Node, slidings: list[_Sliding]) -> Node:
@@ -111,7 +111,7 @@ def convolution(
     grouped = build.reshape(build.move(weight, 1, -1), (groups, filters // groups, *kernel, channels))
     convolve = _fused if is_fixed and not is_pointwise else _as_products
     result = convolve(
-        build.move(x, -count - 1, -1), grouped, bias, _slidings(kernel, stride, padding, dilation)
+        build.move(x, -count - 1, -1), grouped, bias, slidings_of(kernel, stride, padding, dilation)
     )
     return build.move(result, -1, -count - 1)
 
@@ -128,8 +128,8 @@ def _pooled(
     ceil: bool,
 ) -> Node:
     """One axis at a time, channels last."""
-    widths = [trace().dim(width) for width in _each(kernel, count)]
-    slidings = _slidings(widths, widths if stride in (None, [], ()) else stride, padding, dilation, ceil)
+    widths = [trace().dim(width) for width in per_axis(kernel, count)]
+    slidings = slidings_of(widths, widths if stride in (None, [], ()) else stride, padding, dilation, ceil)
     x = build.move(x, -count - 1, -1)
     for axis, sliding in enumerate(slidings, -count - 1):
         x = reduce(fn, sliding.windows(x, axis, fill), -1)
@@ -151,10 +151,10 @@ def _average_pool(
 ) -> Node:  # fmt: skip
     total = _pooled("sum", count, x, kernel_size, stride, padding, 1, 0, ceil_mode)
     if divisor_override or (count_include_pad and not ceil_mode):
-        return apply("div", total, divisor_override or product(_each(kernel_size, count)))
+        return apply("div", total, divisor_override or product(per_axis(kernel_size, count)))
     ones = build.full((1, *x.shape[-count:]), 1)
     if count_include_pad:
-        ones = build.full((1, *(n + 2 * p for n, p in zip(x.shape[-count:], _each(padding, count)))), 1)
+        ones = build.full((1, *(n + 2 * p for n, p in zip(x.shape[-count:], per_axis(padding, count)))), 1)
     covered = _pooled(
         "sum", count, ones, kernel_size, stride, 0 if count_include_pad else padding, 1, 0, ceil_mode
     )
@@ -163,10 +163,10 @@ def _average_pool(
     return apply("div", total, covered)
 
 
-def _adaptive(fn: str, count: int, x: Node, output_size: Any, return_indices: bool = False) -> Node:
+def adaptive_pool(fn: str, count: int, x: Node, output_size: Any, return_indices: bool = False) -> Node:
     if return_indices:
         raise Unsupported("pooling with indices")
-    for axis, bins in zip(range(x.rank - count, x.rank), _each(output_size, count)):
+    for axis, bins in zip(range(x.rank - count, x.rank), per_axis(output_size, count)):
         size = x.shape[axis]
         if bins is None or bins == size:
             continue
@@ -183,5 +183,5 @@ def _adaptive(fn: str, count: int, x: Node, output_size: Any, return_indices: bo
 for _count in (1, 2):
     rule(f"max_pool{_count}d")(functools.partial(_max_pool, _count))
     rule(f"avg_pool{_count}d")(functools.partial(_average_pool, _count))
-    rule(f"adaptive_max_pool{_count}d")(functools.partial(_adaptive, "max", _count))
-    rule(f"adaptive_avg_pool{_count}d")(functools.partial(_adaptive, "mean", _count))
+    rule(f"adaptive_max_pool{_count}d")(functools.partial(adaptive_pool, "max", _count))
+    rule(f"adaptive_avg_pool{_count}d")(functools.partial(adaptive_pool, "mean", _count))

@@ -11,6 +11,7 @@ from ..._plan.sizes import Dim, Shape, Size, product
 from ..numbers import as_node
 from ..trace import Unsupported
 from .arithmetic import in_result_dtype
+from .masks import coordinates
 from .registry import Index, apply, expand, rule, trace
 
 
@@ -117,8 +118,12 @@ def _pick(x: Node, indices: dict[int, Node], as_one_block: bool) -> Node:
 
 
 def _advanced(x: Node, tensors: dict[int, Index], scalars: dict[int, Node]) -> Node:
-    if any(index.is_mask for index in tensors.values()):
-        raise Unsupported("a selection by a mask, whose size depends on its values")
+    for axis, mask in [*tensors.items()]:
+        if mask.is_mask:
+            node = expand(mask.node, x.shape[axis : axis + mask.node.rank])
+            tensors = tensors | {
+                k: Index(each, False) for k, each in enumerate(coordinates(node, mask.trues), axis)
+            }
     if not tensors and not scalars:
         return x
     for axis in sorted(scalars, reverse=True):
@@ -142,16 +147,18 @@ def _fitted(value: Any, rank: int) -> Node:
     return build.arrange(node, range(max(node.rank - rank, 0), node.rank))
 
 
+@rule("__setitem__")
 def assigned(lens: Node, old: Node, key: Any, value: Any) -> tuple[Node, Node]:
     """For `x[key] = value`: the lens of the part of x that changes, and what it becomes."""
     lens, (part, tensors, scalars) = _split_key(lens, key)[0], _split_key(old, key)
     masks = {axis: index.node for axis, index in tensors.items() if index.is_mask}
-    if masks:
+    if masks and len(tensors) + len(scalars) == 1:
         ((axis, mask),) = masks.items()
-        value, trailing = build.squeeze(as_node(value)), part.rank - axis - mask.rank
-        if len(tensors) + len(scalars) > 1 or value.rank > trailing:
-            raise Unsupported("an assignment of many values through a mask")
-        return lens, apply("where", build.reshape(mask, (*mask.shape, *[1] * trailing)), value, part)
+        trailing, shape = part.rank - axis - mask.rank, as_node(value).shape
+        if all(size == 1 for size in shape[: max(len(shape) - trailing, 0)]):  # the same for every true entry
+            return lens, apply(
+                "where", build.reshape(mask, (*mask.shape, *[1] * trailing)), _fitted(value, trailing), part
+            )
     if not tensors and not scalars:
         return lens, expand(_fitted(value, part.rank), part.shape)
     places = _advanced(_places(part.shape), tensors, scalars)

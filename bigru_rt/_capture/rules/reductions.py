@@ -59,24 +59,6 @@ for _fn in ("max", "min"):
     rule(f"arg{_fn}")(functools.partial(_arg_extreme, f"arg{_fn}"))
 
 
-@rule("topk")
-def topk(x: Node, k: Any, dim: int = -1, largest: bool = True, sorted: bool = True) -> Any:
-    if k != 1:
-        raise Unsupported("more than the best one")
-    return _extreme("max" if largest else "min", x, dim, keepdim=True)
-
-
-@rule("sort")
-def sort(x: Node, dim: int = -1, descending: bool = False, stable: bool = False) -> tuple[Node, Node]:
-    """Models sort their rows for packing, and a plan has one row."""
-    if x.shape[dim] != 1:
-        raise Unsupported("a sort")
-    return x, build.full(x.shape, 0)
-
-
-rule("argsort")(lambda *args, **options: sort(*args, **options)[1])
-
-
 @rule("mean")
 def mean(x: Node, dim: Any = None, keepdim: bool = False) -> Node:
     return apply("div", reduce("sum", x, dim, keepdim), product(x.shape[axis] for axis in axes_of(x, dim)))

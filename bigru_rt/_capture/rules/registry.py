@@ -34,6 +34,7 @@ class Index:
 
     node: Node
     is_mask: bool
+    trues: int = 0  # of a mask, in this recording
 
 
 call: contextvars.ContextVar[Call] = contextvars.ContextVar("call")

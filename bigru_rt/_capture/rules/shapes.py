@@ -190,7 +190,6 @@ def roll(x: Node, shifts: Any, dims: Any) -> Node:
     return x
 
 
-@rule("unfold")
 def unfold(x: Node, dimension: int, size: Any, step: int) -> Node:
     axis, width, step = dimension % x.rank, trace().dim(size), trace().static(step)
     trace().assume_at_least(x.shape[axis], width, "an input shorter than the window")

@@ -1,0 +1,155 @@
+"""Functions that are a few of the others put together."""
+
+from __future__ import annotations
+
+import functools
+import itertools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+
+from ..._plan import build, ops
+from ..._plan.graph import Node
+from ..._plan.sizes import product
+from ..trace import Unsupported
+from . import shapes
+from .indexing import gather, get_item
+from .masks import true_places
+from .reductions import mean, norm, reduce, softmax
+from .registry import RULES, Index, apply, call, listed, result_dtype, rule, sizes, trace
+
+
+@rule("uniform_noise")
+def uniform_noise(key: Node, size: Sequence[Any]) -> Node:
+    shape = sizes([size])
+    return build.reshape(ops.uniform(key, product(shape)), shape)
+
+
+@rule("diff")
+def diff(x: Node, n: int = 1, dim: int = -1, prepend: Node | None = None, append: Node | None = None) -> Node:
+    x = shapes.concat([part for part in (prepend, x, append) if part is not None], dim)
+    for _ in range(n):
+        count = trace().maximum(x.shape[dim] - 1, 0)
+        later, earlier = (build.narrow(x, dim, start, count) for start in (1, 0))
+        x = apply("ne" if result_dtype() == torch.bool else "sub", later, earlier)
+    return x
+
+
+@rule("diagonal")
+def diagonal(x: Node, offset: int = 0, dim1: int = 0, dim2: int = 1) -> Node:
+    pair = [dim1 % x.rank, dim2 % x.rank]
+    x = build.arrange(x, [*(k for k in range(x.rank) if k not in pair), *pair])
+    rows, columns = x.shape[-2], trace().static(x.shape[-1])
+    count = trace().maximum(trace().minimum(rows + min(offset, 0), columns - max(offset, 0)), 0)
+    first = offset if offset >= 0 else -offset * columns
+    return build.narrow(build.flatten(x, x.rank - 2), -1, first, count, columns + 1)
+
+
+@rule("diag_embed")
+def diag_embed(x: Node) -> Node:
+    on_diagonal = apply("eq", shapes.offsets_from_diagonal(x.shape[-1], x.shape[-1]), 0)
+    return apply("where", on_diagonal, build.unsqueeze(x, -1), 0)
+
+
+@rule("meshgrid")
+def meshgrid(*tensors: Any, indexing: str | None = None) -> list[Node]:
+    vectors = [build.flatten(x) for x in listed(tensors)]
+    shape = [x.shape[0] for x in vectors]
+    grids = [
+        build.expand(build.reshape(x, (shape[k], *[1] * (len(shape) - 1 - k))), shape)
+        for k, x in enumerate(vectors)
+    ]
+    return [shapes.transpose(x, 0, 1) for x in grids] if indexing == "xy" else grids
+
+
+@rule("tensor_split")
+def tensor_split(x: Node, sections: Any, dim: int = 0) -> list[Node]:
+    size = x.shape[dim]
+    if isinstance(sections, int):
+        return shapes.split(x, [(size + sections - 1 - k) // sections for k in range(sections)], dim)
+    edges = [0, *sections, None]
+    return [get_item(x, (*[slice(None)] * (dim % x.rank), slice(a, b))) for a, b in itertools.pairwise(edges)]
+
+
+@rule("unique_consecutive")
+def unique_consecutive(x: Node, **options: Any) -> Node:
+    """As in greedy CTC decoding."""
+    if any(options.values()) or (options.get("dim") is not None and x.rank != 1):
+        raise Unsupported("these options of unique_consecutive")
+    x = build.flatten(x)
+    trace().assume_at_least(x.shape[0], 1, "an empty tensor")
+    changes = apply("ne", *(build.narrow(x, 0, start, x.shape[0] - 1) for start in (1, 0)))
+    firsts = true_places(build.pad(changes, 0, 1, 0, ops.const(1)), len(call.get().result))
+    return build.take(x, 0, firsts)
+
+
+@rule("embedding_bag")
+def embedding_bag(
+    input: Node, weight: Node, offsets: Any = None, max_norm: Any = None, mode: str = "mean",
+    per_sample_weights: Node | None = None, padding_idx: int | None = None, **_: Any,
+) -> Node:  # fmt: skip
+    if offsets is not None or max_norm is not None or (mode == "max" and padding_idx is not None):
+        raise Unsupported("these options of embedding_bag")
+    vectors = build.take(weight, 0, input)
+    if per_sample_weights is not None:
+        vectors = apply("mul", vectors, build.unsqueeze(per_sample_weights, -1))
+    if padding_idx is None:
+        return mean(vectors, 1) if mode == "mean" else reduce(mode, vectors, 1)
+    counts = build.unsqueeze(apply("ne", input, padding_idx % trace().static(weight.shape[0])), -1)
+    total = reduce("sum", apply("where", counts, vectors, 0), 1)
+    return total if mode == "sum" else apply("div", total, apply("max", reduce("sum", counts, 1), 1))
+
+
+@rule("nll_loss")
+def nll_loss(
+    input: Node, target: Node, ignore_index: int = -100, reduction: str = "mean", **others: Any
+) -> Node:
+    if any(others.values()) or target.rank != input.rank - 1 or input.rank < 2:
+        raise Unsupported("these options of a loss")
+    counts = apply("ne", target, ignore_index)
+    picked = build.select(gather(input, 1, build.unsqueeze(apply("mul", target, counts), 1)), 1, 0)
+    losses = apply("where", counts, apply("neg", picked), 0)
+    if reduction == "none":
+        return losses
+    return apply("div", reduce("sum", losses), reduce("sum", counts) if reduction == "mean" else 1)
+
+
+def _known(x: Node) -> Node:
+    return apply("where", apply("eq", x, x), x, 0)
+
+
+def _with_mean(
+    spread: str, x: Node, dim: Any = None, unbiased: bool = True, keepdim: bool = False, **options: Any
+) -> Any:
+    return RULES[spread](x, dim, unbiased, keepdim, **options), mean(x, dim, keepdim)
+
+
+rule("var_mean")(functools.partial(_with_mean, "var"))
+rule("std_mean")(functools.partial(_with_mean, "std"))
+
+_FORMULAS: dict[str, Callable[..., Any]] = {
+    "aminmax": lambda x, dim=None, keepdim=False: [reduce(fn, x, dim, keepdim) for fn in ("min", "max")],
+    "nansum": lambda x, dim=None, keepdim=False: reduce("sum", _known(x), dim, keepdim),
+    "nanmean": lambda x, dim=None, keepdim=False: apply(
+        "div", *(reduce("sum", each, dim, keepdim) for each in (_known(x), apply("eq", x, x)))
+    ),
+    "diag": lambda x: diag_embed(x) if x.rank == 1 else diagonal(x),
+    "isin": lambda x, tests: reduce("max", apply("eq", build.unsqueeze(x, -1), build.flatten(tests)), -1),
+    "take": lambda x, index: get_item(build.flatten(x), Index(index, is_mask=False)),
+    "cdist": lambda a, b, p=2, *_, **__: norm(
+        apply("sub", build.unsqueeze(a, -2), build.unsqueeze(b, -3)), p, -1
+    ),
+    "pairwise_distance": lambda a, b, p=2, eps=1e-6, keepdim=False: norm(
+        apply("add", apply("sub", a, b), eps), p, -1, keepdim
+    ),
+    "cross_entropy": lambda input, target, **options: nll_loss(
+        softmax(input, 1, log=True), target, **options
+    ),
+    "softmin": lambda x, dim=None, _stacklevel=None: softmax(apply("neg", x), dim),
+    "linalg_vecdot": lambda a, b, dim=-1: reduce("sum", apply("mul", a, b), dim),
+    "fliplr": lambda x: shapes.flip(x, 1),
+    "flipud": lambda x: shapes.flip(x, 0),
+}
+for _names, _formula in _FORMULAS.items():
+    rule(_names)(_formula)
