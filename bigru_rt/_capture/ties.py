@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -16,15 +17,17 @@ def _sort(input: Tensor, dim: int = -1, descending: bool = False, stable: Any = 
 
 
 def _topk(input: Tensor, k: int, dim: int = -1, largest: bool = True, sorted: bool = True) -> Any:
-    return torch.return_types.topk([x.narrow(dim, 0, k).contiguous() for x in _sort(input, dim, largest)])
+    values, indices = (x.narrow(dim, 0, k).contiguous() for x in _sort(input, dim, largest))
+    return torch.return_types.topk((values, indices))
 
 
 def _kth_value(input: Tensor, k: int, dim: int = -1, keepdim: bool = False) -> Any:
     ranked = (x.narrow(dim, k - 1, 1) for x in _sort(input, dim))
-    return torch.return_types.kthvalue([x if keepdim else x.squeeze(dim) for x in ranked])
+    values, indices = (x if keepdim else x.squeeze(dim) for x in ranked)
+    return torch.return_types.kthvalue((values, indices))
 
 
-_STABLE = {
+_STABLE: dict[str, Callable[..., Any]] = {
     "sort": _sort,
     "argsort": lambda *args, **options: _sort(*args, **options).indices,
     "topk": _topk,

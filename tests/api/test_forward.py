@@ -140,14 +140,14 @@ def test_other_widths_than_the_examples_warn_once():
 
 def test_a_foreign_operation_runs_but_cannot_be_saved(backend, tmp_path):
     def spectrum(tokens):
-        return torch.fft.rfft(TAGGER(tokens)["tags"])
+        return torch.fft.ihfft(TAGGER(tokens)["tags"])
 
-    with pytest.warns(bigru_rt.FallbackWarning, match="rfft"):
+    with pytest.warns(bigru_rt.FallbackWarning, match="ihfft"):
         forward = forward_of(spectrum, backend=backend)
     torch.testing.assert_close(forward(BATCH), spectrum(BATCH))
-    with pytest.raises(ValueError, match=r"cannot be saved.*rfft"):
+    with pytest.raises(ValueError, match=r"cannot be saved.*ihfft"):
         forward.save(tmp_path / "model")
-    with pytest.raises(pickle.PicklingError, match=r"rfft.*its code cannot be pickled"):
+    with pytest.raises(pickle.PicklingError, match=r"ihfft.*its code cannot be pickled"):
         pickle.dumps(forward)
 
 

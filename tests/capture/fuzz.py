@@ -42,6 +42,11 @@ x = {x.tanh()|x.softmax(1)|x.cumsum(1) / n|F.layer_norm(x, [C])|LINEAR(x)|GRU(x)
 x = x + x[:, {: abs(k) + 1|-abs(k) - 1 :|:: abs(k) % 7 + 1|: int(n * R) + 1|n // 2 :}].{mean|amax}(1)
 x = x + x[:, {k % n|-1|n // 2|int(i.abs().max()) % n|(i[0, 0] % n).long()|b.sum() % n}]
 x = x + x[:, torch.linspace(0, n - 1, K + 1).long()].mean(1)
+x = {x.sort(1).values|x.cummax(1).values|x.logcumsumexp(1) / n|x + x.topk(min(n, K), 1).values.mean(1)}
+x = x + x[{b|~b|i > K}].{sum|cumsum}(0).sum(0) / n
+x = x + F.interpolate(x.mT, {size=abs(k) % 50 + 1|scale_factor=1 + R}, mode={'nearest'|'linear'}).mean(2)
+x = x + F.conv_transpose1d(x.mT, torch.eye(C)[..., None].repeat(1, 1, 3), None, K).mean(2)
+x = torch.fft.irfft(torch.fft.rfft(x, {n|n + K}, 1) * {R|1j}, n, 1)
 x = x + x.squeeze().{softmax(0)|cumsum(-1)|mean(0)}
 x = x + {x[:, : (k % n) + 1]|x[:, ::2]}.squeeze(1).sum(-2)
 x = x + torch.from_numpy({np.arange(n) % 256|np.ones(n) * k|np.arange(n)[::-1].copy()}).float()[:, None] / 99

@@ -113,9 +113,9 @@ class HandWrittenEncoder(Plain):
         return super().step(token, hidden + self.bias)
 
 
-class SelectsByMask(Plain):
+class KeepsDistinctTokens(Plain):
     def start(self, source):
-        return super().start(source[:, source[0] >= source[0, 0]])
+        return super().start(source.unique()[None])
 
 
 class WithAForeignOperation(Plain):
@@ -144,7 +144,7 @@ TRICKY = [
     RemembersEverything,
     SqueezesEverything,
     HandWrittenEncoder,
-    SelectsByMask,
+    KeepsDistinctTokens,
     WithAForeignOperation,
     StateInAGlobal,
 ]

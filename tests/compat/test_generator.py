@@ -106,7 +106,7 @@ def test_compiles_once_and_notices_changes(change):
     "twist",
     [
         lambda ids, logits: logits.flip(1) if ids.size(1) == 9 else logits,
-        lambda ids, logits: logits + logits.sort(1).values,
+        lambda ids, logits: logits + logits.quantile(0.3, 1, keepdim=True),
         lambda ids, logits: logits.roll(len(set(ids[0].tolist())), 1),
     ],
 )

@@ -117,9 +117,12 @@ def _rearranged(name: str, pairs: Node, *args: Any, **options: Any) -> Any:
     return [_with_pairs(lens, pairs) for lens in lenses]
 
 
-for _name in """__getitem__ select narrow view reshape flatten unflatten squeeze unsqueeze permute transpose
-    swapaxes t T mT movedim moveaxis expand broadcast_to split chunk unbind unfold contiguous clone
-    detach data flip roll repeat tile repeat_interleave index_select gather view_as reshape_as expand_as""".split():
+_REARRANGEMENTS = """
+    __getitem__ select narrow view reshape flatten unflatten squeeze unsqueeze permute transpose swapaxes t T
+    mT movedim moveaxis expand broadcast_to split chunk unbind unfold contiguous clone detach data flip roll
+    repeat tile repeat_interleave index_select gather view_as reshape_as expand_as
+"""
+for _name in _REARRANGEMENTS.split():
     COMPLEX_RULES[_name] = functools.partial(_rearranged, _name)
 for _name in "sum mean cumsum neg __neg__ zeros new_zeros zeros_like zero empty new_empty empty_like".split():
     COMPLEX_RULES[_name] = functools.partial(_part_by_part, _name)

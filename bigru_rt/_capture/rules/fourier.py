@@ -27,8 +27,8 @@ def _resized(x: Node, size: Dim) -> Node:
 def _transformed(z: Complex, inverse: bool, half: bool, norm: str | None) -> Complex:
     """Along the last axis. The inverse is the same transform with the parts swapped, before and after."""
     *leading, points = z.real.shape
-    parts = [build.squeeze(part, keep_last=1) for part in (z.real, z.imag)]
-    pairs = ops.fft(*(parts[::-1] if inverse else parts), half=half)
+    z = z.map(lambda part: build.squeeze(part, keep_last=1))
+    pairs = ops.fft(z.imag, z.real, half) if inverse else ops.fft(z.real, z.imag, half)
     bins = Complex.from_pairs(build.reshape(pairs, (*leading, *pairs.shape[-2:])))
     bins = Complex(bins.imag, bins.real) if inverse else bins
     if norm == "ortho":
