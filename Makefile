@@ -13,7 +13,7 @@ install: $(VENV)/.installed
 demo: $(VENV)/.installed $(VENV)/.weights
 	$(BIN)/python examples/demo.py
 
-test: $(VENV)/.dev $(VENV)/.weights
+test: $(VENV)/.dev $(VENV)/.test-weights
 	$(BIN)/python -m pytest -q $(ARGS)
 
 lint: $(VENV)/.dev
@@ -46,7 +46,11 @@ $(VENV)/.dev: $(VENV)/.torch $(NATIVE)
 	$(PIP) -e ".[dev,peers,plot,ray,report]" -C build-dir=build/editable
 	touch $@ $(VENV)/.installed
 
-# Only the package's weights file is read, so its dependencies are not wanted.
+# Only the weights file of each of these packages is read, so their dependencies are not wanted.
 $(VENV)/.weights: $(VENV)/.torch
 	$(PIP) --no-deps g2p_en==2.1.0
+	touch $@
+
+$(VENV)/.test-weights: $(VENV)/.weights
+	$(PIP) --no-deps silero-vad==6.3
 	touch $@

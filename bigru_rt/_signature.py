@@ -13,6 +13,7 @@ class InputSpec:
     name: str
     dtype: str  # PyTorch's name, without its prefix
     shape: Shape  # of one row; each run-time size is a bare symbol
+    batch_axis: int = 0  # where the model has its rows. `shape` lacks that axis
 
     @property
     def is_float(self) -> bool:
@@ -27,6 +28,7 @@ class OutputSpec:
     dtype: str
     axis: int
     adds_axis: bool
+    block: int = 0  # if not 0, the rows take turns along the axis, with this many positions each
 
 
 @dataclass(frozen=True)

@@ -116,6 +116,7 @@ class Batch:
     columns: Sequence[Column]
     numbers: np.ndarray | None = None  # of the rows as the user counts them, if that is not from 0
     misfit: str | None = None  # why the plan cannot take these shapes, though the model might
+    is_batch_first: bool = False  # given so, though the model has its rows elsewhere; the results follow
 
     @staticmethod
     def without_inputs(rows: int) -> Batch:
@@ -136,7 +137,7 @@ class Batch:
     def copy(self) -> Batch:
         """One that later changes to the user's arrays do not reach."""
         columns = [[row.copy() for row in c] if isinstance(c, list) else c.copy() for c in self.columns]
-        return Batch(self.symbols, columns, self.numbers, self.misfit)
+        return Batch(self.symbols, columns, self.numbers, self.misfit, self.is_batch_first)
 
     def chunks(self, most_rows: int) -> Iterator[tuple[np.ndarray, Batch]]:
         """Runs of rows small enough that memory does not grow with the batch."""

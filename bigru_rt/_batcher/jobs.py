@@ -60,7 +60,7 @@ class Job:
     def result_of(self, fields: Any) -> Any:
         """The same, from what the shared batch gave."""
         if self.call is None:
-            return forward.assembled(self.model, fields, self.device)
+            return forward.assembled(self.model, self.batch, fields, self.device)
         if self.call.request.search:
             return decoding.ranked_generation(self.model, self.call, native.hypotheses_from(fields))
         return decoding.generation(self.model, self.call, native.decoded_from(fields))

@@ -115,9 +115,18 @@ class _Attempts:
     def __init__(self, rows: Sequence[Row], model: UserModel, signature: Signature, make: MakeEngine) -> None:
         first = [signature.bos_id or 0] * bool(signature.vocabulary)
         self.prober = Prober(rows, functools.partial(_accepts, model, first))
-        self.signature = replace(signature, inputs=self.prober.specs(model.names(len(rows[0]))))
+        self.signature = replace(
+            signature, inputs=self.prober.specs(model.names(len(rows[0])), model.batch_axes)
+        )
         self.failure: str | None = None
         self._make, self._avoid = make, _sizes_to_avoid(model, rows[0])
+
+    def narrow(self, model: UserModel) -> bool:
+        """Gives up the axes that vary beyond one of each input. Returns whether there were any."""
+        had_further = self.prober.narrow()
+        names = [spec.name for spec in self.signature.inputs]
+        self.signature = replace(self.signature, inputs=self.prober.specs(names, model.batch_axes))
+        return had_further
 
     def _attempt(self, model: UserModel, probe: Probe, seed: int) -> Captured:
         recorded = probe, self.prober.unlike(probe, self._avoid)
@@ -209,7 +218,11 @@ def _described(model: UserModel, row: Row, signature: Signature) -> Signature:
 
 def _search(model: UserModel, rows: Sequence[Row], signature: Signature, make: MakeEngine) -> Captured:
     attempts = _Attempts(rows, model, signature, make)
-    if best := attempts.best(model):
+    best = attempts.best(model)
+    if (best is None or best.shortfalls) and attempts.narrow(model):
+        narrower = attempts.best(model)
+        best = narrower if best is None or (narrower and not narrower.shortfalls) else best
+    if best:
         return best
     failure = attempts.failure
     if isinstance(model, StartAndStep) and rows[0]:

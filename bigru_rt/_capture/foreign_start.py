@@ -56,7 +56,9 @@ class ForeignStart(StartAndStep):
         for extra in (1, 2, 7, 12) if sizes else ():
             probe = self._prober.at([n + extra * (k + 1) for k, n in enumerate(sizes)])
             with contextlib.suppress(Exception):
-                seen.append((list(probe.sizes), [to_array(x).shape for x in start(*probe.row)]))
+                seen.append(
+                    (list(probe.sizes), [to_array(x).shape for x in start(*self.arguments(probe.row))])
+                )
         if not tensors:
             raise Unsupported("the start makes no tensor")
         shapes = host_calls.infer_shapes(seen, [symbol(k) for k in range(len(sizes))])

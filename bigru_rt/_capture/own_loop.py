@@ -75,8 +75,10 @@ class _LoopCursor:
 
 
 class OwnLoop(Decoder):
-    def __init__(self, loop: Callable[..., Any], row: Row, eos_ids: Sequence[int]) -> None:
-        super().__init__(loop)
+    def __init__(
+        self, loop: Callable[..., Any], row: Row, eos_ids: Sequence[int], batch_axes: Sequence[int] = ()
+    ) -> None:
+        super().__init__(loop, batch_axes=batch_axes)
         self.bound: str | None = None  # the parameter that limits the loop
         search = Search(set(eos_ids))
         self._call(row, [search], {})
@@ -101,7 +103,7 @@ class OwnLoop(Decoder):
         self, row: Row, modes: Sequence[Any], options: dict[str, int], model: ModelCopy | None = None
     ) -> None:
         def call(copy: ModelCopy) -> None:
-            given = [x.clone() for x in row]
+            given = self.arguments(row)
             with contextlib.ExitStack() as stack, contextlib.suppress(Enough):
                 for mode in modes:
                     stack.enter_context(mode)

@@ -4,15 +4,16 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Callable, Iterator, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.overrides import TorchFunctionMode
 
 from .._plan.sizes import Dim, symbol
 from .._signature import InputSpec
 
-Row = tuple[Tensor, ...]  # each with a leading axis of 1
+Row = tuple[Tensor, ...]  # each with a leading axis of 1, wherever the model has its rows
 Axis = tuple[int, int]  # an input, and an axis of it
 SHORT, LONG = (1, 2, 3), 130
 _EXAMPLE_ROWS = 3
@@ -32,8 +33,30 @@ def _is_integer(tensor: Tensor) -> bool:
     return not tensor.is_floating_point() and tensor.dtype != torch.bool
 
 
+class _Recurrences(TorchFunctionMode):
+    """Notes how many steps each recurrent layer takes."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.steps: list[int] = []
+
+    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        name = getattr(function, "__name__", "")
+        if name in ("gru", "lstm", "rnn_tanh", "rnn_relu"):
+            is_packed = args[0].dim() == 2
+            self.steps.append(len(args[1]) if is_packed else args[0].shape[int(args[-1])])
+        elif name in ("gru_cell", "lstm_cell", "rnn_tanh_cell", "rnn_relu_cell"):
+            self.steps.append(1)
+        return function(*args, **kwargs or {})
+
+
 class Prober:
-    """Finds out which axes of the inputs may vary, by asking the model."""
+    """Finds out which axes of the inputs may vary, by asking the model.
+
+    A model may take any number of features too, but a fixed size is faster. So beyond one axis of each input,
+    only those vary that a recurrence runs along, that are as long as one that varies, or in which the
+    example's rows differ.
+    """
 
     def __init__(self, rows: Sequence[Row], accepts: Callable[[Row], bool]) -> None:
         self._rows, self._accepts = list(rows[:_EXAMPLE_ROWS]), accepts
@@ -47,7 +70,18 @@ class Prober:
         self._find_groups(
             [(k, x.dim() - 1) for k, x in enumerate(self._base) if x.dim() > 2 and k not in varying]
         )
-        self.example_sizes = self.sizes_of(self._base)
+        self._usual_groups = len(self.groups)
+        self._find_further_groups(rows)
+
+    @property
+    def example_sizes(self) -> tuple[int, ...]:
+        return self.sizes_of(self._base)
+
+    def narrow(self) -> bool:
+        """Fixes the further axes at the example's sizes. Returns whether there were any to fix."""
+        had_further = len(self.groups) > self._usual_groups
+        del self.groups[self._usual_groups :]
+        return had_further
 
     def _find_lengths(self, rows: Sequence[Row]) -> dict[int, list[int]]:
         """For each input that could hold lengths, the inputs that it could be the lengths of."""
@@ -69,7 +103,7 @@ class Prober:
         row = list(self._base)
         for (k, axis), size in sizes.items():
             row[k] = _resized(row[k], axis, size)
-        widths = {k: size for (k, _), size in sizes.items()}
+        widths = {k: size for (k, _), size in reversed(sizes.items())}
         owners = {k: [o for o in candidates if o in widths] for k, candidates in self._lengths.items()}
         choices = [[*candidates, None] for candidates in owners.values()]
         for chosen in itertools.islice(itertools.product(*choices), 16):
@@ -80,10 +114,40 @@ class Prober:
                     variant[k] = torch.full_like(row[k], length)
             yield tuple(variant)
 
-    def _may_vary(self, group: list[Axis]) -> bool:
+    def _resizings(self, group: Sequence[Axis]) -> Iterator[Row]:
+        """Rows that the model accepts, with another size on these axes."""
         size = self._base[group[0][0]].shape[group[0][1]]
-        others = dict.fromkeys(n for n in (size + 1, 2 * size, size - 1, size // 2) if n > 1)
-        return any(any(map(self._accepts, self._variants(dict.fromkeys(group, n), False))) for n in others)
+        for other in dict.fromkeys(n for n in (size + 1, 2 * size, size - 1, size // 2) if n > 1):
+            yield from filter(self._accepts, self._variants(dict.fromkeys(group, other), False))
+
+    def _may_vary(self, group: Sequence[Axis]) -> bool:
+        return next(self._resizings(group), None) is not None
+
+    def _steps(self, row: Row) -> list[int]:
+        with _Recurrences() as recurrences:
+            self._accepts(row)
+        return recurrences.steps
+
+    def _find_further_groups(self, rows: Sequence[Row]) -> None:
+        by_size: dict[int, list[Axis]] = {}
+        for k, x in enumerate(self._base):
+            for axis in range(1, x.dim()):
+                if not any((k, axis) in group for group in self.groups):
+                    by_size.setdefault(x.shape[axis], []).append((k, axis))
+        steps = self._steps(self._base) if by_size else []
+        lengths = set(self.example_sizes) - {1}
+        for size, axes in by_size.items():
+            groups = (g for count in range(1, len(axes) + 1) for g in itertools.combinations(axes, count))
+            for group in itertools.islice(groups, 32):
+                k, axis = group[0]
+                is_wanted = (
+                    not self.groups or size in lengths or len({row[k].shape[axis] for row in rows}) > 1
+                )
+                if not (is_wanted or steps) or any(set(group) & set(known) for known in self.groups):
+                    continue
+                resized = itertools.islice(self._resizings(group), 2)
+                if any(is_wanted or self._steps(row) != steps for row in resized):
+                    self.groups.append(list(group))
 
     def _find_groups(self, axes: list[Axis]) -> None:
         for count in range(1, len(axes) + 1):
@@ -101,7 +165,7 @@ class Prober:
     def sizes_of(self, row: Row) -> tuple[int, ...]:
         return tuple(row[group[0][0]].shape[group[0][1]] for group in self.groups)
 
-    def specs(self, names: Sequence[str]) -> tuple[InputSpec, ...]:
+    def specs(self, names: Sequence[str], batch_axes: Sequence[int] = ()) -> tuple[InputSpec, ...]:
         symbols = {axis: symbol(index) for index, group in enumerate(self.groups) for axis in group}
 
         def shape(k: int, x: Tensor) -> tuple[Dim, ...]:
@@ -109,7 +173,7 @@ class Prober:
 
         kinds = (str(x.dtype).removeprefix("torch.") for x in self._base)
         return tuple(
-            InputSpec(name, kind, shape(k, x))
+            InputSpec(name, kind, shape(k, x), batch_axes[k] if batch_axes else 0)
             for (k, x), name, kind in zip(enumerate(self._base), names, kinds)
         )
 
@@ -153,22 +217,22 @@ class Prober:
                 return Probe(tuple(row), tuple(sizes))
         return probe
 
-    def _scrambled(self, probe: Probe, change: Callable[[Tensor], Tensor]) -> Probe:
-        row = tuple(x if k in self._lengths else change(x) for k, x in enumerate(probe.row))
+    def _scrambled(self, probe: Probe, change: Callable[[int, Tensor], Tensor]) -> Probe:
+        row = tuple(x if k in self._lengths else change(k, x) for k, x in enumerate(probe.row))
         return Probe(row, probe.sizes, is_ordinary=False)
 
-    def _random(self, x: Tensor) -> Tensor:
+    def _random(self, _: int, x: Tensor) -> Tensor:
         if x.is_floating_point():
             return torch.randn(x.shape, generator=self._generator).to(x)
         return torch.randint(
             max(int(x.max()), 3 * _is_integer(x), 1) + 1, x.shape, generator=self._generator
         ).to(x)
 
-    @staticmethod
-    def _padded(x: Tensor) -> Tensor:
+    def _padded(self, k: int, x: Tensor) -> Tensor:
         x = x.clone()
         if x.dim() > 1:
-            x[:, x.shape[1] * 2 // 3 + 1 :] = 0
+            axis = next((axis for group in self.groups for owner, axis in group if owner == k), 1)
+            x.movedim(axis, 0)[x.shape[axis] * 2 // 3 + 1 :] = 0
         return x
 
     def for_verifying(self, longest: int) -> list[Probe]:

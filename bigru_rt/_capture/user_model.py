@@ -19,6 +19,7 @@ from .._plan.graph import Node, Plan
 from .._signature import OutputSpec, Signature
 from . import exactness, steps
 from .arguments import to_array, unwatched
+from .batch_axes import output_spec
 from .host_calls import tensors_in
 from .numbers import Traced, plain
 from .probes import Row
@@ -29,10 +30,6 @@ from .torchscript import signature_of
 from .trace import Stop, Trace, Unsupported
 
 T = TypeVar("T")
-
-
-def _cloned(row: Row) -> list[Tensor]:
-    return [x.clone() for x in row]
 
 
 def parameters_of(function: Callable[..., Any]) -> list[inspect.Parameter]:
@@ -53,9 +50,15 @@ class Cursor(Protocol):
 
 
 class UserModel(abc.ABC):
-    def __init__(self, *functions: Callable[..., Any]) -> None:
+    def __init__(self, *functions: Callable[..., Any], batch_axes: Sequence[int] = ()) -> None:
+        self.batch_axes = batch_axes  # of each input; none if all are batch-first
         self.sandbox = ModelSandbox(*functions)
         self.parameters = parameters_of(functions[0])
+
+    def arguments(self, row: Row) -> list[Tensor]:
+        """Copies of the inputs, with the rows where the model has them."""
+        moved = map(torch.movedim, row, [0] * len(row), self.batch_axes) if self.batch_axes else row
+        return [x.clone(memory_format=torch.contiguous_format) for x in moved]
 
     def names(self, count: int) -> list[str]:
         named = [p.name for p in self.parameters if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)]
@@ -90,9 +93,9 @@ class UserModel(abc.ABC):
         recorder = Recorder(self.sandbox.fresh(FollowingCopier), trace)
         inputs = [ops.given(spec.shape, index) for index, spec in enumerate(signature.inputs)]
         with inference():
-            tensors = _cloned(row)
+            tensors = self.arguments(row)
             for tensor, node, spec in zip(tensors, inputs, signature.inputs):
-                recorder.give(tensor, build.unsqueeze(node, 0))
+                recorder.give(tensor, build.unsqueeze(node, spec.batch_axis))
                 if not spec.is_float and tensor.element_size() > 2:
                     exactness.require_input(trace, node, spec.name)
             results = self._recorded(recorder, tensors, tokens)
@@ -101,7 +104,7 @@ class UserModel(abc.ABC):
 
 class ForwardPass(UserModel):
     def call(self, row: Row, model: ModelCopy | None = None) -> Any:
-        return self.on_copy(lambda copy: copy.functions[0](*_cloned(row)), model)
+        return self.on_copy(lambda copy: copy.functions[0](*self.arguments(row)), model)
 
     def run(self, row: Row, tokens: Sequence[int], model: ModelCopy | None = None) -> list[np.ndarray]:
         return [to_array(tensor) for tensor in tensors_in(self.call(row, model))]
@@ -117,13 +120,8 @@ class ForwardPass(UserModel):
             twice = tensors_in(self.call(tuple(torch.cat([x, x]) for x in row)))
         specs: dict[int, OutputSpec] = {}
         for index, one in enumerate(alone):
-            two = twice[index].shape if len(twice) == len(alone) else one.shape
-            differing = [axis for axis, size in enumerate(two) if (size,) != one.shape[axis : axis + 1]]
-            adds_axis = len(two) > one.dim() if differing else one.shape[:1] != (1,)
-            axis = min([*differing, one.dim()][0], one.dim()) if differing else 0
-            specs.setdefault(
-                id(one), OutputSpec(index, str(one.dtype).removeprefix("torch."), axis, adds_axis)
-            )
+            two = twice[index] if len(twice) == len(alone) else one
+            specs.setdefault(id(one), output_spec(index, one, two, max(self.batch_axes, default=0)))
         return map_nest(result, lambda leaf: specs.get(id(leaf), leaf), {}, objects=True)
 
     def _recorded(self, recorder: Recorder, row: list[Tensor], tokens: Sequence[int]) -> list[Node]:
@@ -193,8 +191,14 @@ def python_values(survey: Survey, state: Any) -> dict[Any, Any]:
 
 
 class StartAndStep(Decoder):
-    def __init__(self, start: Callable[..., Any], step: Callable[..., Any], bos_id: int | None) -> None:
-        super().__init__(start, step)
+    def __init__(
+        self,
+        start: Callable[..., Any],
+        step: Callable[..., Any],
+        bos_id: int | None,
+        batch_axes: Sequence[int] = (),
+    ) -> None:
+        super().__init__(start, step, batch_axes=batch_axes)
         self.bos_id = bos_id
         self.device = next(
             (weight.device for weight in self.sandbox.weights if isinstance(weight, nn.Parameter)), "cpu"
@@ -207,7 +211,7 @@ class StartAndStep(Decoder):
     def cursor(self, row: Row, model: ModelCopy | None = None) -> _StepCursor:
         model = model or self.sandbox.fresh()
         with inference():
-            return _StepCursor(self, model, model.functions[0](*_cloned(row)))
+            return _StepCursor(self, model, model.functions[0](*self.arguments(row)))
 
     def run(self, row: Row, tokens: Sequence[int], model: ModelCopy | None = None) -> list[np.ndarray]:
         def decode(copy: ModelCopy) -> list[np.ndarray]:

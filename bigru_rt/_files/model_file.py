@@ -68,7 +68,10 @@ def _named_tuple(names: tuple[str, ...], values: tuple[Any, ...]) -> Any:
 def _nest_from_json(entry: Any, ranks: list[int]) -> Any:
     ((kind, value),) = entry.items()
     if kind == "tensor":
-        spec = OutputSpec(serial.whole(value[0]), value[1], serial.whole(value[2]), bool(value[3]))
+        index, dtype, axis, adds_axis, *block = value
+        spec = OutputSpec(
+            serial.whole(index), dtype, serial.whole(axis), bool(adds_axis), *map(serial.whole, block)
+        )
         require(spec.dtype in _DTYPES and spec.axis < ranks[spec.index] + spec.adds_axis, "bad output")
         return spec
     if kind == "dict":
@@ -88,7 +91,7 @@ def _contents(model: SavedModel) -> tuple[dict[str, Any], dict[str, np.ndarray]]
     signature = model.signature
     description = {
         "plan": plan,
-        "inputs": [[spec.name, spec.dtype] for spec in signature.inputs],
+        "inputs": [[spec.name, spec.dtype, spec.batch_axis] for spec in signature.inputs],
         "outputs": _nest_to_json(signature.outputs),
         "bos_id": signature.bos_id,
         "eos_ids": signature.eos_ids,
@@ -108,9 +111,10 @@ def _contents(model: SavedModel) -> tuple[dict[str, Any], dict[str, np.ndarray]]
 
 def _signature(description: Any, plan: Any) -> Signature:
     inputs = tuple(
-        InputSpec(str(n), dtype, x.shape)
-        for (n, dtype), x in zip(description["inputs"], plan.inputs, strict=True)
+        InputSpec(str(name), dtype, x.shape, *map(serial.whole, batch_axis))  # which version 1 lacks
+        for (name, dtype, *batch_axis), x in zip(description["inputs"], plan.inputs, strict=True)
     )
+    require(all(spec.batch_axis <= len(spec.shape) for spec in inputs), "bad batch axis")
     sizes = {dim for spec in inputs for dim in spec.shape if not isinstance(dim, int)}
     require(sizes == {symbol(k) for k in range(plan.input_symbols)}, "the inputs do not give the symbols")
     require(all(spec.dtype in _DTYPES for spec in inputs), "unknown dtype")

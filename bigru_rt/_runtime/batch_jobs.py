@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import itertools
 from collections.abc import Sequence
 from typing import Any
 
@@ -11,7 +10,7 @@ import numpy as np
 from .._nests import leaves
 from .._signature import OutputSpec
 from . import decoding
-from .forward import Forward
+from .forward import Forward, each_row, output_columns
 from .requests import parse_call
 from .results import Generation
 from .runtime import Runtime
@@ -53,7 +52,7 @@ class OneOutput:
     def __init__(self, forward: Forward, name: str | int | None) -> None:
         self._forward = forward
         found = {
-            path.replace("'", "").replace("][", ".").strip("[]."): (path, spec)
+            path.replace("'", "").replace("][", ".").strip("[]."): spec
             for path, spec in leaves(forward._model.signature.outputs, "", objects=True)
             if isinstance(spec, OutputSpec)
         }
@@ -61,17 +60,10 @@ class OneOutput:
             name = next(iter(found))
         if str(name) not in found:
             raise ValueError(f"the model's outputs are {', '.join(found)}; select one of them")
-        self._path, self._spec = found[str(name)]
+        self._spec = found[str(name)]
 
     def __call__(self, inputs: Sequence[Any]) -> np.ndarray | list[np.ndarray]:
         """A list if the rows differ in shape."""
-        output = self._forward(*inputs)
-        # The shallowest match, since a list of rows would be taken apart further down.
-        parts = (part for depth in itertools.count() for part in leaves(output, "", True, depth))
-        value = next(part for path, part in parts if path == self._path)
-        if isinstance(value, list):
-            return value
-        rows, axis = len(inputs[0]), self._spec.axis
-        if value.shape[axis] == rows:
-            return np.moveaxis(value, axis, 0)
-        return np.split(value, rows, axis)  # the model has merged its rows with their positions
+        model = self._forward._model
+        batch, device = model.read(inputs)
+        return each_row(output_columns(model, batch)[self._spec.index], self._spec, device)

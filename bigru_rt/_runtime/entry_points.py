@@ -21,12 +21,12 @@ def _compiled(
     kind: str, functions: dict[str, Any], example: Any, signature: Signature, options: Options
 ) -> CompiledModel:
     require_torch("compiling a model")
-    from .source import ModelSource, example_rows
+    from .source import ModelSource
 
     for name, function in functions.items():
         if not callable(function):
             raise TypeError(f"{name} must be callable, not {type(function).__name__}")
-    return ModelSource(kind, tuple(functions.values()), example_rows(example), signature).build(options)
+    return ModelSource.of(kind, tuple(functions.values()), example, signature).build(options)
 
 
 def _decoder(bos_id: int | None, eos_id: Any, pad_id: int, scores: str) -> Signature:
@@ -53,7 +53,7 @@ def compile(
 ) -> Runtime:
     """Compiles `start(*inputs) -> state` and `step(token, state) -> (scores, state)`.
 
-    `example` is a tuple of batch-first inputs for `start`. The weights are copied, and the model is left as
+    `example` is a tuple of inputs for `start`. The weights are copied, and the model is left as
     it was found.
     """
     signature, options = (

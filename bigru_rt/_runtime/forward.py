@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -32,26 +33,40 @@ def _typed(array: np.ndarray, spec: OutputSpec, device: Any) -> Any:
     )
 
 
-def _joined(output: Column, spec: OutputSpec, device: Any) -> Any:
-    """The rows along the model's own batch axis, or a list of them if they differ in shape."""
+def each_row(output: Column, spec: OutputSpec, device: Any) -> Any:
+    """The output with its rows first: a list if they differ in shape."""
     if isinstance(output, list):
         if len({row.shape for row in output}) > 1:
-            rows = (
-                row if spec.adds_axis or row.shape[spec.axis] != 1 else row.squeeze(spec.axis)
-                for row in output
-            )
-            return [_typed(row, spec, device) for row in rows]
+            return [each_row(row[None], spec, device)[0, ...] for row in output]
         output = np.stack(output)
-    moved = np.ascontiguousarray(np.moveaxis(output, 0, spec.axis)) if spec.axis else output
+    has_row_axis = not spec.adds_axis and output.shape[spec.axis + 1] == 1
+    return _typed(output.squeeze(spec.axis + 1) if has_row_axis else output, spec, device)
+
+
+def _joined(output: Column, spec: OutputSpec, device: Any, is_batch_first: bool) -> Any:
+    """The rows along the model's own batch axis, or a list of them if they differ in shape."""
+    if is_batch_first:
+        spec = replace(spec, axis=0, adds_axis=output[0].shape[:1] != (1,), block=0)
+    if isinstance(output, list):
+        if len({row.shape for row in output}) > 1:
+            return each_row(output, spec, device)
+        output = np.stack(output)
+    shape, axis = output.shape[1:], spec.axis
+    if spec.block and len(output) > 1:
+        blocks = output.reshape(len(output), *shape[:axis], -1, spec.block, *shape[axis + 1 :])
+        moved = np.ascontiguousarray(np.moveaxis(blocks, 0, axis + 1))
+    else:
+        moved = np.ascontiguousarray(np.moveaxis(output, 0, axis)) if axis else output
     if not spec.adds_axis:
-        shape, axis = moved.shape, spec.axis
-        moved = moved.reshape(*shape[:axis], shape[axis] * shape[axis + 1], *shape[axis + 2 :])
+        moved = moved.reshape(*shape[:axis], len(output) * shape[axis], *shape[axis + 1 :])
     return _typed(moved, spec, device)
 
 
-def assembled(model: CompiledModel, outputs: Sequence[Column], device: Any) -> Any:
+def assembled(model: CompiledModel, batch: Batch, outputs: Sequence[Column], device: Any) -> Any:
     def filled(leaf: Any) -> Any:
-        return _joined(outputs[leaf.index], leaf, device) if isinstance(leaf, OutputSpec) else leaf
+        if not isinstance(leaf, OutputSpec):
+            return leaf
+        return _joined(outputs[leaf.index], leaf, device, batch.is_batch_first)
 
     template = model.signature.outputs
     return (
@@ -73,8 +88,12 @@ def _no_rows(model: CompiledModel, batch: Batch) -> list[Column]:
     return [np.empty((0, *(max(n, 0) for n in ops.concrete(x.shape, sizes)))) for x in model.plan.outputs]
 
 
+def output_columns(model: CompiledModel, batch: Batch) -> list[Column]:
+    return model.engine.forward(batch) if len(batch) else _no_rows(model, batch)
+
+
 def forward(model: CompiledModel, batch: Batch, device: Any) -> Any:
-    return assembled(model, model.engine.forward(batch) if len(batch) else _no_rows(model, batch), device)
+    return assembled(model, batch, output_columns(model, batch), device)
 
 
 class Forward(Compiled):
@@ -121,6 +140,6 @@ class ChunkedForward:
         carried = self._carried or [np.zeros((len(batch), *ops.concrete(x.shape, ())), "f") for x in states]
         batch.columns = [*batch.columns, *carried]
         outputs = model.engine.forward_other(plan, batch, refusal="that code cannot be fed in chunks")
-        result = assembled(model, outputs, device)
+        result = assembled(model, batch, outputs, device)
         self._carried = [np.array(output, np.float32) for output in outputs[-len(states) :]]
         return result

@@ -16,7 +16,9 @@ from .limits import Limits, check_limit
 
 
 def shape_text(spec: InputSpec) -> str:
-    return "[" + ", ".join(["rows", *("length" if isinstance(d, Size) else str(d) for d in spec.shape)]) + "]"
+    axes = ["length" if isinstance(dim, Size) else str(dim) for dim in spec.shape]
+    axes.insert(spec.batch_axis, "rows")
+    return f"[{', '.join(axes)}]"
 
 
 class InputReader:
@@ -25,7 +27,8 @@ class InputReader:
         self._symbols = [[min(symbols_in(dim), default=-1) for dim in spec.shape] for spec in specs]
         self._count = 1 + max((k for each in self._symbols for k in each), default=-1)
         self._kinds = ["f" if s.is_float else "biu" if s.dtype in ("bool", "uint8") else "iu" for s in specs]
-        self._takes_ids = self._kinds == ["iu"] and self._symbols == [[0]]
+        self._takes_ids = self._kinds == ["iu"] and self._symbols == [[0]] and not specs[0].batch_axis
+        self._moved = [k for k, spec in enumerate(specs) if spec.batch_axis]
 
     def _check_values(self, k: int, array: np.ndarray, is_list: bool, row: int | None) -> None:
         spec, kind = self._specs[k], array.dtype.kind
@@ -77,7 +80,35 @@ class InputReader:
                     lengths = np.empty((rows, 1), np.int64)
                     lengths.fill(length)
                     return Batch(lengths, [ids]), device
-        return self._checked(values, limits), device_of(values)
+        if not self._moved or len(values) != len(self._specs):
+            return self._checked(values, limits), device_of(values)
+        is_batch_first = self._is_batch_first(values)
+        batch = self._checked(self._with_rows_first(values, is_batch_first), limits)
+        batch.is_batch_first = is_batch_first
+        return batch, device_of(values)
+
+    def _is_batch_first(self, values: Sequence[Any]) -> bool:
+        """A one-layer h0, which the model has as [1, rows, hidden], may be given as [rows, 1, hidden]."""
+        given = [(self._specs[k], values[k]) for k in self._moved]
+        if any(getattr(x, "shape", ())[spec.batch_axis : spec.batch_axis + 1] > (1,) for spec, x in given):
+            return False
+        sized = [(spec, x) for spec, x in given if isinstance(x, (list, tuple)) or getattr(x, "shape", ())]
+        return any(spec.shape[0] == 1 and len(x) > 1 for spec, x in sized)
+
+    def _with_rows_first(self, values: Sequence[Any], is_batch_first: bool) -> list[Any]:
+        columns = list(values)
+        for k in self._moved:
+            spec = self._specs[k]
+            if isinstance(values[k], (list, tuple)):  # a list holds rows
+                continue
+            array = as_array(values[k], spec.name)
+            if array.ndim != len(spec.shape) + 1:
+                raise ValueError(f"{spec.name} must have shape {shape_text(spec)}, not {list(array.shape)}")
+            if is_batch_first:
+                columns[k] = array.squeeze(spec.batch_axis)[:, None]
+            else:
+                columns[k] = np.ascontiguousarray(np.moveaxis(array, spec.batch_axis, 0))
+        return columns
 
     def _checked(self, values: Sequence[Any], limits: Limits) -> Batch:
         specs = self._specs

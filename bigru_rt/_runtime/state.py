@@ -9,7 +9,7 @@ from typing import Any, NamedTuple, NoReturn, Unpack
 
 import numpy as np
 
-from .._backends.interface import Batch, Finish, Ragged
+from .._backends.interface import Batch, Column, Finish, Ragged
 from .._fallback import FallbackSession
 from .._files import container, state_file
 from .._locks import ProcessLock
@@ -148,11 +148,19 @@ class State:
         state_file.save(path, saved, model.signature, model.fingerprint)
 
 
+def _batch_of(model: CompiledModel, columns: Sequence[Column]) -> Batch:
+    """A file has the rows first, and so has a list."""
+    specs = model.signature.inputs
+    return model.read([list(column) if spec.batch_axis else column for column, spec in zip(columns, specs)])[
+        0
+    ]
+
+
 def restored(model: CompiledModel, path: str | os.PathLike[str]) -> State:
     saved = state_file.load(path, model.signature, model.fingerprint)
     with container.malformed(os.fspath(path), "cannot be restored"):
         rows = len(saved.histories)
-        batch = model.read(saved.columns)[0] if saved.columns else Batch.without_inputs(rows)
+        batch = _batch_of(model, saved.columns) if saved.columns else Batch.without_inputs(rows)
         require(len(batch) == rows, "the inputs have another number of rows")
         session = model.engine.prefill(batch, saved.histories, saved.slots)
         session.feed(spared=1)

@@ -25,8 +25,15 @@ def _table_rows(plan: Plan, index: int) -> int | None:
     return min((len(table["value"]) for table in tables), default=None)
 
 
+def _require_batch_first(specs: Sequence[InputSpec]) -> None:
+    for spec in specs:
+        if spec.batch_axis and spec.shape[0] != 1:
+            raise UsageError(f"the benchmark takes only batch-first inputs, and {spec.name} is not one")
+
+
 def random_request(model: CompiledModel, rows: int, length: int, random: np.random.Generator) -> Request:
     assert model.plan is not None
+    _require_batch_first(model.signature.inputs)
     inputs = []
     for index, spec in enumerate(model.signature.inputs):
         shape = (rows, *(dim if isinstance(dim, int) else length for dim in spec.shape))
@@ -54,6 +61,7 @@ def from_example(model: CompiledModel, example: Sequence[Any], prompt: Any) -> R
             raise UsageError(f"{name} must be one {dtype} array, with rows of one length: {error}") from None
 
     specs = model.signature.inputs
+    _require_batch_first(specs)
     if len(example) != len(specs):
         names = ", ".join(spec.name for spec in specs) or "none"
         raise UsageError(f"the model takes {len(specs)} input(s) ({names}), but {len(example)} were given")

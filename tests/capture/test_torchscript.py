@@ -3,6 +3,7 @@
 import importlib.util
 import io
 import math
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import pytest
@@ -340,3 +341,29 @@ def test_a_node_that_cannot_be_followed_is_named_with_its_line():
         forward = bigru_rt.compile_forward(function, example=frames(1, 9))
     (x,) = frames(2, 5)
     assert_close(forward(x), x + 1)
+
+
+@pytest.mark.skipif(SILERO is None, reason="needs silero-vad's weights")
+def test_the_silero_voice_detector_gives_its_own_probabilities(tmp_path):
+    network = torch.jit.load(Path(SILERO.origin).parent / "data" / "silero_vad.jit")._model
+    example = torch.randn(3, 576), torch.zeros(2, 3, 128)
+    bigru_rt.compile_forward(network, example=example, strict=True, device="cpu").save(tmp_path / "vad.bigru")
+    forward = bigru_rt.load(tmp_path / "vad.bigru", device="cpu")
+
+    # A vowel (the harmonics of a gliding pitch, under three formants), noise, and silence.
+    time = torch.arange(512 * 30 + 64) / 16000
+    pitch, harmonics = 120 + 30 * torch.sin(6 * time), torch.arange(1, 30)[:, None]
+    loudness = sum(1 / (1 + ((harmonics * pitch - formant) / 90) ** 2) for formant in (700, 1200, 2600))
+    vowel = (loudness * torch.sin(2 * math.pi * harmonics * pitch.cumsum(0) / 16000)).sum(0) * 0.1
+    audio = torch.stack([vowel, torch.randn(len(time)) * 0.01, torch.zeros(len(time))])
+
+    state = expected_state = example[1]
+    highest = torch.zeros(3, 1)
+    for chunk in audio.unfold(1, 576, 512).unbind(1):
+        probability, state = forward(chunk, state)
+        with torch.no_grad():
+            expected, expected_state = network(chunk, expected_state)
+        torch.testing.assert_close(probability, expected, atol=1e-4, rtol=0)
+        highest = highest.maximum(probability)
+    assert_close(state, expected_state)
+    assert highest[0] > 0.5 > highest[1:].max()
