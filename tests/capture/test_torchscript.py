@@ -304,7 +304,7 @@ def test_a_row_that_the_module_refuses_is_refused():
 
 
 def without_a_kernel(x: Tensor):
-    return x.lgamma() + 1
+    return x.digamma() + 1
 
 
 class Timer:
@@ -322,7 +322,7 @@ def test_an_operation_without_a_kernel_is_named_with_its_line():
     function = torch.jit.script(without_a_kernel)
     line = without_a_kernel.__code__.co_firstlineno + 1
     with pytest.warns(
-        bigru_rt.FallbackWarning, match=rf"lgamma at test_torchscript.py:{line} \(TorchScript\)"
+        bigru_rt.FallbackWarning, match=rf"digamma at test_torchscript.py:{line} \(TorchScript\)"
     ):
         forward = bigru_rt.compile_forward(function, example=frames(1, 9))
     (x,) = frames(2, 5)
