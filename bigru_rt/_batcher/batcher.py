@@ -18,7 +18,7 @@ from .._checks import count, number
 from .._runtime.arrays import like
 from .._runtime.decoding import TextPieces
 from .._runtime.forward import Forward
-from .._runtime.requests import parse_call, parse_stream
+from .._runtime.requests import parse_keywords, parse_stream
 from .._runtime.results import Generation
 from .._runtime.runtime import Runtime
 from .dispatcher import Dispatcher
@@ -157,7 +157,7 @@ class Batcher:
         if method.startswith("stream"):
             call = parse_stream(model, inputs, prompt, settings, method)
             return Job(model, call.batch, call.device, call, is_stream=True)
-        call = parse_call(model, inputs, prompt, settings)
+        call = parse_keywords(model, inputs, prompt, settings)
         call.batch = call.batch.copy()
         if call.samples > 1:
             call = call.one_row_a_sample()

@@ -170,14 +170,11 @@ class FallbackEngine:
         return FallbackSession.started(self, batch, histories, slots)
 
     def generate(self, batch: Batch, request: Request) -> Decoded:
-        if batch.is_one_chunk(self.chunk_rows):
-            return self._generate_chunk(batch, request)
-        chunks = batch.chunks(self.chunk_rows)
-        pieces = [(rows, self._generate_chunk(chunk, request.select(rows))) for rows, chunk in chunks]
-        return Decoded.joined(len(batch), pieces, request)
-
-    def _generate_chunk(self, batch: Batch, request: Request) -> Decoded:
-        if not self.takes(batch):
+        if len(batch.symbols) != 1 and not batch.is_one_chunk(self.chunk_rows):
+            chunks = batch.chunks(self.chunk_rows)
+            pieces = [(rows, self.generate(chunk, request.select(rows))) for rows, chunk in chunks]
+            return Decoded.joined(len(batch), pieces, request)
+        if self.placement is None or batch.misfit:
             return self._generate_again(batch, request, [])
         decoded = self.run(lambda placement: placement.engine.generate(batch, request))
         if not decoded.faults:

@@ -11,7 +11,7 @@ from .._nests import leaves
 from .._signature import OutputSpec
 from . import decoding
 from .forward import Forward, each_row, output_columns
-from .requests import parse_call
+from .requests import parse_keywords
 from .results import Generation
 from .runtime import Runtime
 
@@ -21,7 +21,7 @@ def generate_part(
 ) -> Generation:
     """`numbers` are the rows' places in the whole batch, which pick the random streams of a single seed."""
     model = runtime._model
-    call = parse_call(model, inputs, prompt, dict(settings))
+    call = parse_keywords(model, inputs, prompt, dict(settings))
     if settings.get("seed") is not None and call.request.search is None:
         call = call.one_row_a_sample(numbers)
     return decoding.generate(model, call)

@@ -18,6 +18,7 @@ from .._text import Context, Tokenizer, missing_tokenizer, texts_in
 from .arrays import as_array
 from .inputs import InputReader
 from .limits import Limits, check_limit
+from .settings import settings_parser
 
 if TYPE_CHECKING:
     from .._fallback.replay import Replay
@@ -43,6 +44,7 @@ class CompiledModel:
         self.tokenizer: Tokenizer | None = None
         self.source_tokenizer: Tokenizer | None = None
         self.reader = InputReader(signature.inputs)
+        self.parse_settings = settings_parser(options.backend)
         self._fingerprints: dict[int, str] = {}
 
     @property

@@ -15,7 +15,7 @@ from .._text import Context, contexts_after
 from .arrays import as_array, as_ids, device_of, id_rows, require_rows
 from .limits import check_limit
 from .model import CompiledModel
-from .settings import NUMERIC, Decoding, parse_settings, processor_of, refuse_unknown, set_bias
+from .settings import NUMERIC, Decoding, draw_seed, processor_of, refuse_unknown, set_bias
 
 SEARCH_DEFAULTS = {
     "num_samples": 1,
@@ -79,28 +79,33 @@ def read_prompted(
     )
 
 
-def parse_call(model: CompiledModel, inputs: Sequence[Any], prompt: Any, settings: Any) -> Call:
-    """The arguments of `generate`."""
+def parse_call(
+    model: CompiledModel, inputs: Sequence[Any], prompt: Any, settings: Any, function: str = "generate"
+) -> Call:
     batch, device, ids, contexts = read_prompted(model, inputs, prompt)
-    search = None
-    if not SEARCH_DEFAULTS.keys().isdisjoint(settings):
-        search = {name: settings.pop(name, default) for name, default in SEARCH_DEFAULTS.items()}
-    call = Call(batch, parse_request(model, settings, len(batch), "generate"), device, contexts)
-    call.request.prompt = ids
-    if search:
-        _set_search(model, call, **search)
+    request = parse_request(model, settings, len(batch.symbols), function)
+    request.prompt = ids
+    return Call(batch, request, device, contexts)
+
+
+def parse_keywords(model: CompiledModel, inputs: Sequence[Any], prompt: Any, settings: Any) -> Call:
+    """For settings that may include those of samples and beams."""
+    if SEARCH_DEFAULTS.keys().isdisjoint(settings):
+        return parse_call(model, inputs, prompt, settings)
+    search = [settings.pop(name, default) for name, default in SEARCH_DEFAULTS.items()]
+    call = parse_call(model, inputs, prompt, settings)
+    set_search(model, call, *search)
     return call
 
 
 def parse_stream(
     model: CompiledModel, inputs: Sequence[Any], prompt: Any, settings: Any, function: str
 ) -> Call:
-    batch, device, ids, contexts = read_prompted(model, inputs, prompt)
-    request = parse_request(model, settings, len(batch), function)
-    request.prompt = ids
-    if request.logprobs or request.attention:
+    call = parse_call(model, inputs, prompt, settings, function)
+    if call.request.logprobs or call.request.attention:
         raise ValueError(f"{function}() yields neither logprobs nor attention; use prefill() and generate()")
-    return Call(batch.copy(), request, device, contexts)
+    call.batch = call.batch.copy()
+    return call
 
 
 def parse_request(model: CompiledModel, settings: Any, rows: int, function: str) -> Request:
@@ -108,9 +113,10 @@ def parse_request(model: CompiledModel, settings: Any, rows: int, function: str)
     if not NUMERIC.issuperset(settings):
         refuse_unknown(settings, _DECODING, function)
         others = {name: settings.pop(name) for name in settings.keys() - NUMERIC}
-    request, most_tokens = parse_settings(settings, rows, False, model.engine.options.backend)
+    records, streams_count_up, most_tokens = model.parse_settings(settings, rows, False, draw_seed)
     if most_tokens > model.limits.max_new_tokens:
         check_limit(model.limits, "max_new_tokens", most_tokens, "max_new_tokens")
+    request = Request(records, streams_count_up)
     request.bos_id, request.eos, request.pad_id = signature.bos_id, signature.eos_ids, signature.pad_id
     if others:
         _set_others(model, request, others, rows)
@@ -171,7 +177,7 @@ def _set_stops(model: CompiledModel, request: Request, stops: Sequence[Any]) -> 
     request.stops = _sequences(sequences, "stop", vocabulary) if sequences else None
 
 
-def _set_search(
+def set_search(
     model: CompiledModel,
     call: Call,
     num_samples: Any,

@@ -14,10 +14,12 @@ from . import decoding
 from .arrays import device_of, id_rows, like, require_rows
 from .compiled import Compiled
 from .limits import check_limit
-from .requests import SEARCH_DEFAULTS, parse_call, parse_stream, read_prompted
+from .requests import SEARCH_DEFAULTS, parse_call, parse_stream, read_prompted, set_search
 from .results import Generation
 from .settings import Decoding
 from .state import Snapshot, State, restored
+
+_NO_SEARCH = tuple(SEARCH_DEFAULTS.values())
 
 
 class Runtime(Compiled):
@@ -35,12 +37,11 @@ class Runtime(Compiled):
         **settings: Unpack[Decoding],
     ) -> Generation:
         """Decodes each row: greedily, unless given a temperature, a filter or beams."""
-        model, given = self._model, dict(settings)
-        search = num_samples, num_beams, length_penalty, n_best, early_stopping
-        for (name, default), value in zip(SEARCH_DEFAULTS.items(), search):
-            if type(value) is not type(default) or value != default:
-                given[name] = value
-        return decoding.generate(model, parse_call(model, inputs, prompt, given))
+        model, search = self._model, (num_samples, num_beams, length_penalty, n_best, early_stopping)
+        call = parse_call(model, inputs, prompt, settings)
+        if search != _NO_SEARCH or bool in map(type, search):  # True equals 1, but is no count
+            set_search(model, call, *search)
+        return decoding.generate(model, call)
 
     def stream(self, *inputs: Any, prompt: Any = None, **settings: Unpack[Decoding]) -> Iterator[Any]:
         """The tokens of `generate`, as int64 [rows] for each step, with `pad_id` for rows that have ended."""

@@ -69,14 +69,18 @@ def draw_seed() -> int:
     return int(_per_thread.cell.random_().item())
 
 
-def parse_settings(
-    given: dict[str, Any], rows: int, always_samples: bool = False, backend: str = "auto"
-) -> tuple[Request, int]:
-    """A request with these NUMERIC settings, as the backend checks them, and its largest budget of tokens."""
-    parse = native.parse_settings
-    if backend == "torch" or native.unavailable_reason():
-        from .._backends.pytorch import parse_settings as parse
-    records, streams_count_up, most_tokens = parse(given, rows, always_samples, draw_seed)
+def settings_parser(backend: str = "auto") -> Callable[..., tuple[np.ndarray, bool, int]]:
+    """The backend's own check of the NUMERIC settings."""
+    if backend != "torch" and not native.unavailable_reason():
+        return native.settings_parser()
+    from .._backends import pytorch
+
+    return pytorch.parse_settings
+
+
+def parse_settings(given: dict[str, Any], rows: int, always_samples: bool = False) -> tuple[Request, int]:
+    """A request with these NUMERIC settings, and its largest budget of tokens."""
+    records, streams_count_up, most_tokens = settings_parser()(given, rows, always_samples, draw_seed)
     return Request(records, streams_count_up), most_tokens
 
 

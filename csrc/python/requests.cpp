@@ -10,6 +10,15 @@ std::span<const T> borrow(py::handle object, Held& held) {
   return {array.data(), static_cast<std::size_t>(array.size())};
 }
 
+// NumPy takes microseconds to set up a cast, which is more than a few token ids need.
+Array<float> as_floats(py::handle object) {
+  if (!Array<Index>::check_(object)) return as_array<float>(object);
+  const auto ids = py::reinterpret_borrow<Array<Index>>(object);
+  Array<float> floats(ids.size());
+  std::copy_n(ids.data(), ids.size(), floats.mutable_data());
+  return floats;
+}
+
 template <class T>
 Ragged<T> read_ragged(py::handle ragged) {
   if (ragged.is_none()) return {};
@@ -116,12 +125,12 @@ Batch read_batch(const Program& program, py::handle source, Held& held) {
   Batch batch{symbols.shape(0), borrow<Index>(symbols, held).data(), {}};
   for (py::handle column : BIGRU_FIELD(source, "columns")) {
     if (!PyList_Check(column.ptr())) {
-      batch.columns.push_back(borrow<float>(column, held));
+      batch.columns.push_back(borrow<float>(as_floats(column), held));
       continue;
     }
     std::vector<float> joined;
     for (py::handle row : column) {
-      const Array<float> values = as_array<float>(row);
+      const Array<float> values = as_floats(row);
       joined.insert(joined.end(), values.data(), values.data() + values.size());
     }
     batch.columns.push_back(borrow<float>(to_array(joined.data(), {std::ssize(joined)}), held));

@@ -21,6 +21,7 @@ void Sequence::begin(const Request& request, Index number, Index vocabulary) {
   rules.reset(request, number, vocabulary, history);
   output = {.finish = history.finish};
   if (output.finish == Finish::Running && rules.exhausted()) output.finish = Finish::Length;
+  output.tokens.reserve(std::clamp<Index>(settings.max_new_tokens, 0, 64));
   require(!is_decoding() || history.unfed > 0,
           "the model has no bos_id, so each row must be fed a token first");
 }

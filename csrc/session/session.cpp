@@ -173,6 +173,7 @@ std::vector<Output> generate(Executor& executor, Batch batch, const Request& req
   const Index total = batch.rows;
   check_request(executor.program, request, total);
   std::vector<Output> outputs;
+  outputs.reserve(total);
   for (Index first = 0; first < total; first += kChunkRows) {
     Session session(executor, batch, std::min(kChunkRows, total - first));
     session.begin(executor.program, request, first);

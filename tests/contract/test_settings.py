@@ -72,7 +72,9 @@ def outcome(parse, given, always_samples=False, rows=2):
 @pytest.mark.parametrize("name", [*sorted(NUMERIC), "temprature"])
 def test_each_value_is_taken_or_refused_alike(name):
     for value in [*EDGES, *LISTS]:
-        assert outcome(native.parse_settings, {name: value}) == outcome(pytorch.parse_settings, {name: value})
+        assert outcome(native.settings_parser(), {name: value}) == outcome(
+            pytorch.parse_settings, {name: value}
+        )
 
 
 @settings(derandomize=True, max_examples=150, deadline=None)
@@ -82,10 +84,10 @@ def test_each_value_is_taken_or_refused_alike(name):
 )
 def test_combinations_give_the_same_records(chosen, always_samples):
     expected = outcome(pytorch.parse_settings, chosen, always_samples)
-    assert outcome(native.parse_settings, chosen, always_samples) == expected
+    assert outcome(native.settings_parser(), chosen, always_samples) == expected
 
 
-@pytest.mark.parametrize("parse", [native.parse_settings, pytorch.parse_settings])
+@pytest.mark.parametrize("parse", [native.settings_parser(), pytorch.parse_settings])
 def test_defaults_and_seeds(parse):
     records, streams_count_up, most = parse(
         {"top_k": [0, 5], "max_new_tokens": [3, None]}, 2, False, lambda: 9

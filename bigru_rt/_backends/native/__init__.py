@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -20,18 +21,17 @@ __all__ = [
     "hypotheses_from",
     "instruction_set",
     "measure_limits",
-    "parse_settings",
     "sample",
+    "settings_parser",
     "supported_instruction_sets",
     "unavailable_reason",
 ]
 
 
-def parse_settings(
-    given: dict[str, Any], rows: int, always_samples: bool, draw_seed: Callable[[], int]
-) -> tuple[np.ndarray, bool, int]:
-    """As `pytorch.parse_settings`."""
-    return extension().parse_settings(SETTINGS, given, rows, always_samples, draw_seed)
+@functools.cache
+def settings_parser() -> Callable[..., tuple[np.ndarray, bool, int]]:
+    """A function like `pytorch.parse_settings`."""
+    return functools.partial(extension().parse_settings, SETTINGS)
 
 
 def sample(logits: np.ndarray, request: Request, threads: int) -> tuple[np.ndarray, np.ndarray, list[Fault]]:
