@@ -2,15 +2,21 @@
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Iterator, Sequence
+from typing import Any
 
 import numpy as np
 
 from .._backends.interface import Batch, Decoded, Finish, Hypothesis, Request
+from .._backends.native import NativeEngine
+from .._exit import pause_if_exiting
 from .._text import Context, TextStream, Tokenizer
+from .arrays import CPU
 from .model import CompiledModel
 from .requests import Call
 from .results import Generation
+from .settings import draw_seed
 
 
 def generate(model: CompiledModel, call: Call) -> Generation:
@@ -18,6 +24,24 @@ def generate(model: CompiledModel, call: Call) -> Generation:
         return ranked_generation(model, call, _search(model, call, call.request.search.beams))
     decoded = model.engine.generate(call.batch, call.request) if call.samples == 1 else _sample(model, call)
     return generation(model, call, decoded)
+
+
+def generate_ids(model: CompiledModel, inputs: Sequence[Any], settings: Any) -> Generation | None:
+    """The commonest call, which the native engine reads by itself. None for any that it leaves to us."""
+    placement = model.engine.placement
+    if placement is None or type(placement.engine) is not NativeEngine:
+        return None
+    if not model.reader.takes_ids or len(inputs) != 1:
+        return None
+    ids, device = inputs[0], None
+    if type(ids) is not np.ndarray:
+        pause_if_exiting()
+        try:
+            ids, device = sys.modules["torch"].Tensor.numpy(ids), CPU
+        except (KeyError, TypeError, RuntimeError):  # it is not simply a tensor on the CPU
+            return None
+    fields = placement.engine.generate_ids(ids, settings, model.signature, model.limits, draw_seed)
+    return None if fields is None else Generation(tuple.__new__(Decoded, fields), device, model.tokenizer)
 
 
 def generation(

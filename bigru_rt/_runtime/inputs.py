@@ -27,7 +27,7 @@ class InputReader:
         self._symbols = [[min(symbols_in(dim), default=-1) for dim in spec.shape] for spec in specs]
         self._count = 1 + max((k for each in self._symbols for k in each), default=-1)
         self._kinds = ["f" if s.is_float else "biu" if s.dtype in ("bool", "uint8") else "iu" for s in specs]
-        self._takes_ids = self._kinds == ["iu"] and self._symbols == [[0]] and not specs[0].batch_axis
+        self.takes_ids = self._kinds == ["iu"] and self._symbols == [[0]] and not specs[0].batch_axis
         self._moved = [k for k, spec in enumerate(specs) if spec.batch_axis]
 
     def _check_values(self, k: int, array: np.ndarray, is_list: bool, row: int | None) -> None:
@@ -67,8 +67,8 @@ class InputReader:
 
     def read(self, values: Sequence[Any], limits: Limits) -> tuple[Batch, Any]:
         """The batch, and the device for results: None for NumPy."""
-        if self._takes_ids and len(values) == 1:
-            # A small model's whole request takes microseconds, and a matrix of ids needs few checks.
+        if self.takes_ids and len(values) == 1:
+            # A matrix of ids needs few checks.
             ids: Any = values[0]
             device = None
             if type(ids) is not np.ndarray and is_tensor(ids):

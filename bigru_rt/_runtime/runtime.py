@@ -38,8 +38,11 @@ class Runtime(Compiled):
     ) -> Generation:
         """Decodes each row: greedily, unless given a temperature, a filter or beams."""
         model, search = self._model, (num_samples, num_beams, length_penalty, n_best, early_stopping)
+        is_search = search != _NO_SEARCH or bool in map(type, search)  # True equals 1, but is no count
+        if prompt is None and not is_search and (result := decoding.generate_ids(model, inputs, settings)):
+            return result
         call = parse_call(model, inputs, prompt, settings)
-        if search != _NO_SEARCH or bool in map(type, search):  # True equals 1, but is no count
+        if is_search:
             set_search(model, call, *search)
         return decoding.generate(model, call)
 

@@ -28,6 +28,46 @@ py::tuple generate_batch(const Model& model, py::handle given_batch, py::handle 
   return write_decoded(outputs, request, faults);
 }
 
+// A limit may be any Python integer.
+Index limit(py::handle value) { return PyNumber_AsSsize_t(value.ptr(), nullptr); }
+
+// `generate` for a few rows of token ids with plain settings, read here because Python takes as long to
+// describe such a request as a small model takes to run it. None for any other request, and after a fault.
+py::object generate_ids(const Model& model, py::handle source, const py::dict& given, py::handle signature,
+                        py::handle limits, py::handle draw_seed) {
+  if (!Array<Index>::check_(source) || model.program().input_symbols != 1) return py::none();
+  const auto ids = py::reinterpret_borrow<Array<Index>>(source);
+  const py::object bos_id = BIGRU_FIELD(signature, "bos_id");
+  if (ids.ndim() != 2 || ids.size() == 0 || bos_id.is_none() || !are_plain_settings(given)) return py::none();
+  const Index rows = ids.shape(0), length = ids.shape(1);
+  if (rows > std::min(kChunkRows, limit(BIGRU_FIELD(limits, "max_rows")))) return py::none();
+  if (length > limit(BIGRU_FIELD(limits, "max_length"))) return py::none();
+
+  Request request;
+  const Index most_tokens = read_settings(request, given, rows, false, draw_seed);
+  if (most_tokens > limit(BIGRU_FIELD(limits, "max_new_tokens"))) return py::none();
+  request.bos_id = bos_id.cast<Index>();
+  request.pad_id = BIGRU_FIELD(signature, "pad_id").cast<Index>();
+  for (py::handle token : BIGRU_FIELD(signature, "eos_ids")) request.eos.push_back(token.cast<Index>());
+  const std::vector<Index> lengths(rows, length);
+  const std::vector<float> tokens(ids.data(), ids.data() + ids.size());
+  std::vector<RowFault> faults;
+  const auto outputs = model.run([&](Executor& executor) {
+    return generate(executor, {rows, lengths.data(), {tokens}}, request, faults);
+  });
+  if (faults.empty()) return write_decoded(outputs, request, faults);
+  // The next try keeps the seed, since a new one would favour the outputs that cause no fault.
+  given["seed"] = request.settings[0].seed;
+  return py::none();
+}
+
+py::tuple parse_settings(const py::dtype& record, const py::dict& given, Index rows, bool always_samples,
+                         py::handle draw_seed) {
+  Request request;
+  const Index most_tokens = read_settings(request, given, rows, always_samples, draw_seed);
+  return py::make_tuple(write_records(request.settings, record), request.streams_count_up, most_tokens);
+}
+
 // Returns work(pool), computed without the GIL.
 template <class Work>
 auto with_pool(int threads, Work work) {
@@ -103,6 +143,7 @@ PYBIND11_MODULE(_native, module) {
       .def(py::init<const py::object&, const std::string&, int, int>())
       .def("forward", forward)
       .def("generate", generate_batch)
+      .def("generate_ids", generate_ids)
       .def("cost",
            [](const Model& model) {
              const Engine::Cost cost = model.engine->cost();

@@ -180,9 +180,19 @@ Request read_request(py::handle source, Held& held) {
   return request;
 }
 
-py::tuple parse_settings(const py::dtype& record, const py::dict& given, Index rows, bool always_samples,
-                         py::handle draw_seed) {
-  std::vector<Settings> records(1);
+bool are_plain_settings(const py::dict& given) {
+  for (const auto& [key, value] : given) {
+    const std::string_view name = key.cast<std::string_view>();
+    if (!is_plain_number(value) && !value.is_none()) return false;
+    if (name != "seed" && !find_setting(name)) return false;
+  }
+  return true;
+}
+
+Index read_settings(Request& request, const py::dict& given, Index rows, bool always_samples,
+                    py::handle draw_seed) {
+  std::vector<Settings>& records = request.settings;
+  records.resize(1);
   py::object seed = py::none();
   for (const auto& [key, value] : given) {
     const std::string_view name = key.cast<std::string_view>();
@@ -211,7 +221,8 @@ py::tuple parse_settings(const py::dtype& record, const py::dict& given, Index r
       settings.seed = call_python(draw_seed, py::tuple()).cast<std::uint64_t>();
     }
   });
-  return py::make_tuple(write_records(records, record), !is_listed(seed), most_tokens);
+  request.streams_count_up = !is_listed(seed);
+  return most_tokens;
 }
 
 }  // namespace bigru::bindings

@@ -15,8 +15,10 @@ Ragged<Index> read_tokens(py::handle ragged);
 Request read_sampling(py::handle request, Held& held);
 Request read_request(py::handle request, Held& held);
 
-// `parse_settings` in `bigru_rt/_backends/pytorch/settings.py` says what this does.
-py::tuple parse_settings(const py::dtype& record, const py::dict& given, Index rows, bool always_samples,
-                         py::handle draw_seed);
+// Whether each is a known setting, given as one number or None.
+bool are_plain_settings(const py::dict& given);
+// As `parse_settings` in `bigru_rt/_backends/pytorch/settings.py`. Returns the largest budget of tokens.
+Index read_settings(Request& request, const py::dict& given, Index rows, bool always_samples,
+                    py::handle draw_seed);
 
 }  // namespace bigru::bindings

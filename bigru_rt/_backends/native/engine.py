@@ -111,6 +111,7 @@ class NativeEngine:
         self._model = extension().Model(
             assemble(plan), self.instruction_set, threads, PRECISIONS.index(precision)
         )
+        self.generate_ids = self._model.generate_ids  # called directly, to spare a frame
 
     def describe(self) -> list[str]:
         cost, threads = self.cost(), f"{self.threads} thread{'s' * (self.threads != 1)}"

@@ -1,4 +1,4 @@
-"""A request like an earlier one takes a shorter path, which must not differ in anything."""
+"""The native engine reads a plain request by itself, which must not make it differ in anything."""
 
 import numpy as np
 import pytest
@@ -24,11 +24,10 @@ def compiled(width=16, **options):
 
 
 @pytest.mark.parametrize("settings", [{}, {"max_new_tokens": 9, "temperature": 2.0, "top_k": 20}])
-def test_a_repeated_request_gives_what_a_first_one_gives(settings):
+def test_a_matrix_of_ids_gives_what_a_list_of_rows_gives(settings):
     used = compiled()
-    used.generate(torch.randint(V, (2, 6)), **settings)
     source, results = torch.randint(V, (2, 6)), []
-    for runtime, given in ((compiled(), source), (used, source), (used, source.numpy())):
+    for runtime, given in ((used, list(source)), (used, source), (used, source.numpy())):
         torch.manual_seed(1)
         results.append(runtime.generate(given, **settings))
     assert [type(each.tokens) for each in results] == [torch.Tensor, torch.Tensor, np.ndarray]
@@ -37,7 +36,7 @@ def test_a_repeated_request_gives_what_a_first_one_gives(settings):
     assert torch.equal(used.generate(source, **settings).tokens, results[0].tokens) == (not settings)
 
 
-def test_a_repeated_request_is_still_checked():
+def test_a_plain_request_is_still_checked():
     runtime, source = compiled(), torch.randint(V, (1, 6))
     runtime.generate(source, max_new_tokens=1)
     with pytest.raises(ValueError, match="row 0 of ids"):
@@ -70,7 +69,7 @@ def test_one_float32_row_is_sampled_like_any_other(settings, seed):
     assert draws == draws[:1] * 4
 
 
-def test_a_repeated_sample_that_fails_a_guard_keeps_its_seed():
+def test_a_plain_sample_that_fails_a_guard_keeps_its_seed():
     """A new seed would make the outputs that fail the guard rarer than the model has them."""
     torch.manual_seed(0)
     embed, cell, out = nn.Embedding(V, 8), lively(nn.GRUCell(8, 8)), nn.Linear(8, V)
@@ -94,7 +93,7 @@ def test_a_repeated_sample_that_fails_a_guard_keeps_its_seed():
     assert 0 < failed < 20
 
 
-def test_a_repeated_sample_keeps_its_logprobs():
+def test_a_plain_sample_keeps_its_logprobs():
     runtime, source = compiled(), torch.randint(V, (1, 6))
     for _ in range(2):
         assert runtime.generate(source, temperature=1.0, logprobs=1).logprobs.shape == (1, 32)
