@@ -15,9 +15,9 @@ class StrictError(ValueError):
     """`strict=True` was set, and the compiled backend cannot run all of the model or of a request."""
 
 
-def warn(message: str) -> None:
-    """A FallbackWarning, at the user's own line."""
+def warn(message: str, category: type[Warning] = FallbackWarning) -> None:
+    """At the user's own line."""
     level, frame = 2, sys._getframe(1)
     while frame.f_back and frame.f_code.co_filename.startswith(_PACKAGE):
         level, frame = level + 1, frame.f_back
-    warnings.warn(f"bigru_rt: {message}", FallbackWarning, stacklevel=level)
+    warnings.warn(f"bigru_rt: {message}", category, stacklevel=level)

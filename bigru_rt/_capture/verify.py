@@ -21,7 +21,7 @@ from .trace import Unsupported
 from .user_model import UserModel
 
 TOLERANCE = 1e-4
-_MASKED = 1e4  # values beyond this are masks, and do not set the scale
+MASKED = 1e4  # values beyond this are masks, and do not set the scale
 _MOST_EDGES = 8
 _STEPS, LONG_DECODE = 5, 160
 
@@ -51,7 +51,7 @@ def relative_error(got: np.ndarray, expected: np.ndarray) -> float:
     ):
         return np.inf
     size = np.abs(expected[finite].astype(np.float64))
-    scale = max(size[size < _MASKED].max(initial=0), 1e-3)
+    scale = max(size[size < MASKED].max(initial=0), 1e-3)
     return float(
         (np.abs(got[finite] - expected[finite].astype(np.float64)) / np.maximum(size, scale)).max(initial=0)
     )

@@ -9,9 +9,23 @@ from .inputs import shape_text
 from .model import CompiledModel
 
 _BLIND_SPOTS = (
-    "Not seen: Python that behaves differently only at lengths or steps other than those verified, by way of "
-    "a loop counter, a list's length, the clock or anything else that PyTorch is not told of."
+    "Not seen: state outside the model, such as the clock; and, at lengths or steps other than those "
+    "verified, a branch on a plain Python loop counter or on a list that a loop fills."
 )
+_ROUNDING = "Error at {} on the example: "
+
+
+def rounding_note(precision: str, error: float) -> str:
+    return f"{_ROUNDING.format(precision)}{error:.2%}."
+
+
+def _notes(model: CompiledModel) -> list[str]:
+    """A file may be loaded at another precision than it was compiled with, and holds no example."""
+    precision = model.options.precision
+    heading = _ROUNDING.format(precision)
+    if precision == "float32" or any(note.startswith(heading) for note in model.notes):
+        return model.notes
+    return [*model.notes, f"{heading}not measured. Compiling at that precision measures it."]
 
 
 def _listed(title: str, nodes: list[Node]) -> list[str]:
@@ -47,7 +61,7 @@ def explain(model: CompiledModel) -> str:
         if guards := dict.fromkeys(node["reason"] for node in model.plan.nodes if node.op == "guard"):
             outcome = "raises" if model.engine.refusal else "runs in the model's own code"
             lines += [f"Guards (a row that fails one {outcome}):", *(f"  {reason}" for reason in guards)]
-        lines += [*model.notes, _BLIND_SPOTS]
+        lines += [*_notes(model), _BLIND_SPOTS]
     lines += (
         ["Fallbacks:", *(f"  {reason}" for reason in model.engine.reasons)]
         if model.engine.reasons

@@ -10,6 +10,7 @@ from typing import Any
 from .._capture.batch_axes import Observe, first_scores, loop_scores, outputs
 from .._capture.capture import capture
 from .._capture.own_loop import NoStepFound, OwnLoop
+from .._capture.precision import rounding_error
 from .._capture.probes import Row
 from .._capture.settings import for_capture
 from .._capture.user_model import Decoder, ForwardPass, StartAndStep, UserModel
@@ -18,7 +19,10 @@ from .._fallback import Options, on_cpu
 from .._fallback.replay import Replay
 from .._signature import Signature
 from .example import read_example
+from .explain import rounding_note
 from .model import CompiledModel
+
+_LARGE_ERROR = 0.05
 
 
 @dataclass(frozen=True)
@@ -66,4 +70,20 @@ class ModelSource:
         for caution in found.cautions:
             warn(caution)
         notes = (*found.notes, *(f"Caution: {caution}." for caution in found.cautions))
-        return CompiledModel(found.signature, found.plan, options, notes, found.shortfalls, replay, self)
+        model = CompiledModel(found.signature, found.plan, options, notes, found.shortfalls, replay, self)
+        if options.precision != "float32" and model.plan is not None:
+            self._note_rounding(model, user_model)
+        return model
+
+    def _note_rounding(self, model: CompiledModel, user_model: UserModel) -> None:
+        error = model.engine.run(lambda at: rounding_error(user_model, at.engine, self.rows, model.signature))
+        if error is None:
+            return
+        precision = model.options.precision
+        model.notes.append(rounding_note(precision, error))
+        if error > _LARGE_ERROR:
+            warn(
+                f"at precision={precision!r}, the results for the example are off by {error:.0%}. Inputs or "
+                "weights of very different sizes, such as one feature in other units, do not suit it",
+                UserWarning,
+            )
