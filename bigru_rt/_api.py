@@ -9,8 +9,7 @@ from typing import Any
 # Old module -> old name -> where it is now.
 _MOVED = {
     "compiled": {"_unpickled": "bigru_rt._runtime.compiled:_unpickled"},
-    "core": {"Core": "bigru_rt._runtime:CompiledModel", "warn": "bigru_rt._runtime:warn"},
-    "engines": {"Options": "bigru_rt._fallback:Options", "on_cpu": "bigru_rt._runtime:on_cpu"},
+    "engines": {"Options": "bigru_rt._fallback:Options"},
     "forward": {"Forward": "bigru_rt:Forward"},
     "limits": {"Limits": "bigru_rt:Limits"},
     "recipe": {"Recipe": "bigru_rt._runtime.source:ModelSource"},

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import threading
+from collections.abc import Sequence
 
 import numpy as np
 import torch
@@ -48,7 +49,7 @@ class HostedDecoder:
 
         return self._user_model.sandbox.run(decode)
 
-    def _step(self, operands: list[np.ndarray], symbols: list[int]) -> np.ndarray:
+    def _step(self, operands: list[np.ndarray], symbols: Sequence[int]) -> np.ndarray:
         pause_if_exiting()
         running = self._running
         token = torch.from_numpy(operands[0].astype(np.int64)[None])

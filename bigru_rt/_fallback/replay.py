@@ -178,7 +178,8 @@ class ReplayStepper(Stepper):
         if Want.ATTENTION in want:
             number = self._batch.number(rows[0])
             raise ValueError(f"row {number} runs in the model's own code, which hides its attention")
-        lines, done = np.empty((len(rows), self.vocab), np.float32), {}
+        lines = np.empty((len(rows), self.vocab), np.float32)
+        done: dict[int, np.ndarray] = {}
         if self._shared is None or not self._advance_together(rows, tokens, lines, done):
             self._shared = None
             for k, (row, token) in enumerate(zip(rows.tolist(), tokens.tolist())):

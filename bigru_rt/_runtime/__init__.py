@@ -4,7 +4,8 @@ from .._backends.interface import Batch, Legacy, Ragged, Request
 from .._backends.native import NativeEngine, default_threads, measure_limits
 from .._checks import count, one_of
 from .._errors import warn
-from .._fallback import Options, on_cpu
+from .._fallback import Options
+from .._oom import is_out_of_memory
 from .arrays import as_array, as_ids
 from .batch_jobs import OneOutput, check_settings, generate_part, result_columns
 from .decoding import decoded_steps
@@ -29,8 +30,8 @@ __all__ = [
     "default_threads",
     "draw",
     "generate_part",
+    "is_out_of_memory",
     "measure_limits",
-    "on_cpu",
     "one_of",
     "parse_settings",
     "result_columns",

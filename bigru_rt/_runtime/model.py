@@ -51,10 +51,6 @@ class CompiledModel:
     def options(self) -> Options:
         return self.engine.options
 
-    @property
-    def plain(self) -> Plan | None:
-        return self.unoptimised_plan
-
     @staticmethod
     def from_saved(saved: SavedModel, options: Options, name: str) -> CompiledModel:
         with container.malformed(name, "cannot be loaded"):

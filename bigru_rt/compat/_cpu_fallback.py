@@ -12,10 +12,10 @@ from typing import Any, TypeVar, overload
 import torch
 from torch import nn
 
-from bigru_rt._errors import FallbackWarning
-from bigru_rt._oom import is_out_of_memory
-from bigru_rt.compat._memory_optimizer import MemoryOptimizer
-from bigru_rt.compat._nested import leaves, map_leaves
+from .. import FallbackWarning
+from .._runtime import is_out_of_memory
+from ._memory_optimizer import MemoryOptimizer
+from ._nested import leaves, map_leaves
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 _Result = TypeVar("_Result")

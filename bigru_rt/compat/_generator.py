@@ -3,15 +3,14 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
-from .._capture.user_model import ForwardPass
-from .._errors import StrictError
+from .. import StrictError
 from .._runtime import (
     Batch,
     CompiledModel,
@@ -26,6 +25,7 @@ from .._runtime import (
     parse_settings,
     seen_tokens,
 )
+from .._runtime.recording import Recording, record
 from ._cache import Form, compiled
 from ._window import example_ids, window_logits
 
@@ -103,16 +103,13 @@ class BiGRUTGenerator:
         request.pad_id = self.pad_token_id or 0
         return ids, request
 
-    def _form(self, ids: np.ndarray) -> Form:
+    def _form(self, function: Callable[[Tensor], Tensor], ids: np.ndarray) -> Form:
+        def recorded(previous: Recording | None) -> Recording:
+            window = torch.from_numpy(ids[:, -self.max_seq_len :]).to(self.device)
+            return record(self.model, function, (example_ids(window, self.max_seq_len),), previous)
+
         self.model.eval()
-        return compiled(
-            self.model,
-            "next token",
-            lambda: (
-                example_ids(torch.from_numpy(ids[:, -self.max_seq_len :]).to(self.device), self.max_seq_len),
-            ),
-            lambda _: ForwardPass(functools.partial(_next_logits, self.model)),
-        )
+        return compiled(self.model, "next token", recorded)
 
     def _carried(
         self, decoder: CompiledModel, ids: np.ndarray, request: Request, steps: int, one_by_one: bool
@@ -137,11 +134,12 @@ class BiGRUTGenerator:
         most, begin = int(request.settings["max_new_tokens"].max()), ids.shape[1]
         if not most or not len(ids):
             return
-        form, function = self._form(ids), functools.partial(_next_logits, self.model)
+        function = functools.partial(_next_logits, self.model)
+        form = self._form(function, ids)
         inside = min(most, self.max_seq_len - begin + 1)
-        if inside > 0 and form.decoder is not None:
+        if inside > 0 and (decoder := form.recording.decoder):
             blocks = [ids]
-            for block in self._carried(form.decoder, ids, request, inside, one_by_one):
+            for block in self._carried(decoder, ids, request, inside, one_by_one):
                 blocks.append(block)
                 yield block
             ids = np.concatenate(blocks, 1)

@@ -11,19 +11,15 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from .._capture.aliases import to_array
-from .._capture.own_loop import OwnLoop
-from .._capture.probes import Row
-from .._capture.user_model import ForwardPass
-from .._capture.verify import TOLERANCE, relative_error
-from .._errors import StrictError
+from .. import StrictError
 from .._runtime import Batch, CompiledModel, Legacy, Ragged, count, draw, one_of, parse_settings, seen_tokens
-from .._signature import Signature
+from .._runtime.recording import Recording, Row, record, relative_error
 from ._cache import Form, compiled
 from ._context_window import ContextWindowManager
-from ._window import example_ids, window_logits
+from ._window import eager_logits, example_ids, float_logits, window_logits
 
 _USUAL_WINDOW, _SHORTEST_INPUT = 64, 8
+_MOST_LOGIT_ERROR = 0.01
 Drawn = tuple[list[int], int]  # the tokens, EOS included, and how many the filters kept at the last draw
 
 
@@ -48,21 +44,15 @@ def _first_scores(decoder: CompiledModel, batch: Batch) -> np.ndarray:
     return session.scores()
 
 
-def _other_logits(loop: Callable[..., Tensor], decoder: CompiledModel, row: Row) -> str | None:
+def _returns_other_logits(loop: Callable[..., Tensor], decoder: CompiledModel, row: Row) -> bool:
     """The plan has the scores that the generator's loop chooses by. They must be those that it returns."""
     with torch.no_grad():
-        returned = loop(*row, max_len=1)[0, -1].float().log_softmax(-1)
+        returned = loop(*row, max_len=1)[:, -1].float().log_softmax(-1)
     try:
-        scores = _first_scores(decoder, decoder.read(row)[0])
+        scores = torch.from_numpy(_first_scores(decoder, decoder.read(row)[0])).log_softmax(-1)
     except StrictError:
-        return None
-    error = relative_error(to_array(torch.from_numpy(scores[0]).log_softmax(-1)), to_array(returned))
-    is_float32 = returned.dtype == torch.float32
-    return (
-        "the generator returns other logits than it chooses by"
-        if error > 100 * TOLERANCE and is_float32
-        else None
-    )
+        return False
+    return relative_error(float_logits(scores), float_logits(returned)) > _MOST_LOGIT_ERROR
 
 
 class _Job:
@@ -98,12 +88,13 @@ class _Job:
 
     def without_generator(self, model: nn.Module, prompts: np.ndarray, media: dict[str, Tensor]) -> Drawn:
         function = functools.partial(_model_logits, model, tuple(media))
-        form = compiled(
-            model,
-            ("generate", *((name, x.shape[1:-1], x.dtype) for name, x in media.items())),
-            lambda: self.example(self.trim(prompts), *(x[:1].clone() for x in media.values())),
-            lambda _: ForwardPass(function),
-        )
+
+        def recorded(previous: Recording | None) -> Recording:
+            row = self.example(self.trim(prompts), *(x[:1].clone() for x in media.values()))
+            return record(model, function, row, previous)
+
+        key = ("generate", *((name, x.shape[1:-1], x.dtype) for name, x in media.items()))
+        form = compiled(model, key, recorded)
         return self.token_by_token(
             lambda said: window_logits(
                 form, function, [*self.window(prompts, said), *media.values()], self.device
@@ -112,54 +103,45 @@ class _Job:
 
     def _decoder(self, generator: nn.Module, prompts: np.ndarray) -> Form:
         loop = functools.partial(_loop, generator, self.bos_id, self.eos_id)
-        return compiled(
-            generator,
-            ("loop", self.bos_id, self.eos_id),
-            lambda: self.example(self.trim(prompts)),
-            lambda row: OwnLoop(loop, row, [self.eos_id]),
-            objection=functools.partial(_other_logits, loop),
-            signature=Signature((), pad_id=self.pad_id),
+
+        def recorded(previous: Recording | None) -> Recording:
+            row = self.example(self.trim(prompts))
+            found = record(generator, loop, row, previous, loop_eos_ids=[self.eos_id], pad_id=self.pad_id)
+            if found.model and _returns_other_logits(loop, found.model, row):
+                return Recording(None, ["the generator returns other logits than it chooses by"])
+            return found
+
+        return compiled(generator, ("loop", self.bos_id, self.eos_id), recorded)
+
+    def _decoded(self, decoder: CompiledModel, batch: Batch) -> Drawn:
+        self.vocabulary = decoder.signature.vocabulary
+        eos = [self.eos_id] * (self.eos_id is not None and 0 <= self.eos_id < self.vocabulary)
+        decoded = decoder.engine.generate(
+            batch, replace(self.request, bos_id=decoder.signature.bos_id, eos=eos)
         )
+        return decoded.tokens[0].tolist(), int(decoded.kept[0])
 
     def incremental(self, generator: nn.Module, prompts: np.ndarray) -> Drawn:
-        form, sources = self._decoder(generator, prompts), self.window(prompts, [])
-        if form.core is not None:
-            self.vocabulary = form.core.signature.vocabulary
-            eos = [self.eos_id] * (self.eos_id is not None and 0 <= self.eos_id < self.vocabulary)
-            request = replace(self.request, bos_id=form.core.signature.bos_id, eos=eos)
-            inputs, _ = form.core.reader.read(sources, form.core.limits)
-            try:
-                if inputs.misfit is None:
-                    decoded = form.core.engine.generate(inputs, request)
-                    return decoded.tokens[0].tolist(), int(decoded.kept[0])
-            except StrictError:
-                pass
-            form.tell("inputs on which the generator takes another path than the recorded one")
+        sources = self.window(prompts, [])
+        if drawn := self._decoder(generator, prompts).run(sources, self._decoded):
+            return drawn
 
         @torch.no_grad()
         def teacher_forced(said: list[int]) -> np.ndarray:
             a, b, target = (torch.tensor(x, device=self.device) for x in (*sources, [[*said, self.pad_id]]))
             logits = generator(a, b, target_proof=target, bos_id=self.bos_id, eos_id=self.eos_id)["logits"]
-            return to_array(logits[:, len(said)]).copy()
+            return float_logits(logits[:, len(said)])
 
         return self.token_by_token(teacher_forced)
 
     def restarting(self, generator: nn.Module, prompts: np.ndarray) -> Drawn:
         form = self._decoder(generator, prompts)
         function = functools.partial(_first_logits, generator, self.bos_id, self.eos_id)
-        eager = replace(form, core=None)
 
         def first_logits(said: list[int]) -> np.ndarray:
             sources = self.window(prompts, said)
-            if (core := form.core) is not None:
-                inputs, _ = core.reader.read(sources, core.limits)
-                try:
-                    if inputs.misfit is None:
-                        return _first_scores(core, inputs)
-                except StrictError:
-                    pass
-                form.tell("inputs on which the generator takes another path than the recorded one")
-            return window_logits(eager, function, sources, self.device)
+            logits = form.run(sources, _first_scores)
+            return eager_logits(function, sources, self.device) if logits is None else logits
 
         return self.token_by_token(first_logits)
 

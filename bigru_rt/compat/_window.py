@@ -8,8 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from .._capture.aliases import to_array
-from .._errors import StrictError
+from .._runtime import as_array
 from ._cache import Form
 
 _SHORTEST_EXAMPLE = 8
@@ -21,6 +20,18 @@ def example_ids(ids: Tensor, window: int) -> Tensor:
     return ids[:1, torch.arange(-length, 0, device=ids.device) % ids.shape[1]].clone()
 
 
+def float_logits(logits: Tensor) -> np.ndarray:
+    """A float32 copy, [rows, vocab]."""
+    return np.array(as_array(logits, "the logits").reshape(len(logits), -1), np.float32, order="C")
+
+
+@torch.no_grad()
+def eager_logits(
+    function: Callable[..., Tensor], inputs: Sequence[np.ndarray | Tensor], device: torch.device | str
+) -> np.ndarray:
+    return float_logits(function(*(torch.as_tensor(x, device=device).clone() for x in inputs)))
+
+
 def window_logits(
     form: Form,
     function: Callable[..., Tensor],
@@ -28,15 +39,7 @@ def window_logits(
     device: torch.device | str,
 ) -> np.ndarray:
     """float32 [rows, vocab]."""
-    if form.core is not None:
-        given, _ = form.core.reader.read(inputs, form.core.limits)
-        try:
-            if given.misfit is None:
-                return np.asarray(form.core.engine.forward(given)[0], np.float32).reshape(len(given), -1)
-            reason = "inputs of another shape than the first call's"
-        except StrictError:
-            reason = "inputs on which the model takes another path than the recorded one"
-        form.tell(reason)
-    with torch.no_grad():
-        logits = function(*(torch.as_tensor(x, device=device).clone() for x in inputs))
-    return np.array(to_array(logits).reshape(len(logits), -1), order="C")
+    logits = form.run(inputs, lambda model, batch: model.engine.forward(batch)[0])
+    if logits is None:
+        return eager_logits(function, inputs, device)
+    return np.asarray(logits, np.float32).reshape(len(logits), -1)
