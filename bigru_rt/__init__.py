@@ -2,6 +2,7 @@
 
 from ._batcher import Batcher
 from ._errors import FallbackWarning, StrictError
+from ._optimize.entry_point import optimize
 from ._runtime.entry_points import accelerate, compile, compile_forward, load
 from ._runtime.forward import ChunkedForward, Forward
 from ._runtime.limits import Limits
@@ -25,5 +26,6 @@ __all__ = [
     "compile",
     "compile_forward",
     "load",
+    "optimize",
     "sample",
 ]

@@ -20,7 +20,7 @@ from .generality import Recordings
 from .own_loop import OwnLoop
 from .probes import LONG, Probe, Prober, Row
 from .settings import for_capture
-from .trace import Unsupported
+from .trace import Stop, Trace, Unsupported
 from .user_model import BadStep, Decoder, ForwardPass, StartAndStep, UserModel
 from .verify import Findings, edges, verify, with_boundaries, with_guards
 
@@ -93,7 +93,10 @@ def _recorded(
             return bool(verify(model, make(optimise(plan)), [probe], lambda _: tokens[:1]).passed)
         return False
 
-    plan = Recordings(model, signature, tokens, *probes, agrees).general_plan()
+    def record(probe: Probe, stop: Stop | None) -> tuple[Plan, Trace]:
+        return model.record(probe.row, signature, probe.sizes, tokens, stop)
+
+    plan = Recordings(record, lambda probe: model.run(probe.row, tokens[:1]), agrees, *probes).general_plan()
     if isinstance(model, OwnLoop):
         signature = replace(signature, eos_ids=tuple(dict.fromkeys((*signature.eos_ids, *model.stops))))
     return plan, signature

@@ -11,11 +11,9 @@ import numpy as np
 from .._plan.graph import Node, Plan
 from .._plan.interning import signature
 from .._plan.simplify import simplify
-from .._signature import Signature
 from .probes import Probe
 from .stops import Steering, find_stop, never_stopping, with_turns
 from .trace import Repeat, Stop, Trace
-from .user_model import UserModel
 
 
 def _same_node(a: Node, b: Node) -> bool:
@@ -47,21 +45,17 @@ def _without(plan: Plan, repeats: Iterable[Repeat]) -> Plan:
 class Recordings:
     """Two recordings of a model. Whatever still depends on how often a loop turned makes them differ."""
 
-    model: UserModel
-    signature: Signature
-    tokens: list[int]
+    record: Callable[[Probe, Stop | None], tuple[Plan, Trace]]
+    run: Callable[[Probe], object]  # the model, unrecorded
+    agrees: Callable[[Plan, Probe], bool]  # with the model
     probe: Probe
     other: Probe
-    agrees: Callable[[Plan, Probe], bool]  # with the model
-
-    def _record(self, probe: Probe, stop: Stop | None = None) -> tuple[Plan, Trace]:
-        return self.model.record(probe.row, self.signature, probe.sizes, self.tokens, stop)
 
     def _stop_of(self, trace: Trace, probe: Probe) -> Stop | None:
-        return find_stop(trace, lambda: self.model.run(probe.row, self.tokens[:1]))
+        return find_stop(trace, lambda: self.run(probe))
 
     def _common(self, first: tuple[Plan, Trace], stop: Stop | None) -> Plan | None:
-        (plan, trace), (second, again) = first, self._record(self.other, stop)
+        (plan, trace), (second, again) = first, self.record(self.other, stop)
         varied = [
             n for n, x in trace.repeats.items() if n in again.repeats and again.repeats[n].value != x.value
         ]
@@ -74,7 +68,7 @@ class Recordings:
         second = next(other for other in others if other.turns != first.turns)
         if trace.repeats:  # its bound may follow a length
             second = second._replace(most=(self._stop_of(trace, self.other) or second).most)
-        plan = self._common(self._record(self.probe, first), second)
+        plan = self._common(self.record(self.probe, first), second)
         if plan is None or stop.must_stop:
             return plan
         with Steering(stop.line, stop.goes_on, None):  # the one way through the loop that was not recorded
@@ -83,7 +77,7 @@ class Recordings:
 
     def general_plan(self) -> Plan:
         """Simplified. A loop keeps its guards unless the second recording shows them needless."""
-        plan, trace = self._record(self.probe)
+        plan, trace = self.record(self.probe, None)
         # Wherever rolling fails, the unrolled plan and its guards are still right.
         with contextlib.suppress(Exception):
             if (stop := self._stop_of(trace, self.probe)) and (general := self._until(stop, trace)):

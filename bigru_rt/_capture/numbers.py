@@ -106,6 +106,8 @@ def computed(fn: str, value: Any, *operands: Any) -> Any:
             escaped(operand)
         return value
     nodes = [as_node(x) for x in sources]
+    if trace.has_float64 and fn in ("floor", "ceil", "trunc", "round"):
+        exactness.require_off_boundary(trace, nodes[0])
     if fn in ("div", "floordiv", "mod"):
         exactness.require_divisor(trace, nodes[1])
     of_integers = all(isinstance(x, int) for x in operands)

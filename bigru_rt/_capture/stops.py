@@ -41,23 +41,35 @@ class Steering(TorchFunctionMode):
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result, name = function(*args, **(kwargs or {})), name_of(function)
-        if name == "item" and isinstance(result, float):
-            return _SteeredFloat(result, self)
-        return self.answer(result) if name in ("__bool__", "item") and isinstance(result, bool) else result
+        if name in ("__bool__", "item") and isinstance(result, bool):
+            return self.answer(result)
+        if name == "item" and isinstance(result, (int, float)):
+            result = (_SteeredInt if isinstance(result, int) else _SteeredFloat)(result)
+            result.steering = self
+        return result
 
 
-def _steered(compare: Callable[[Any, Any], bool]) -> Callable[..., Any]:
-    return lambda self, other: self.steering.answer(compare(float(self), other))
+def _steered(name: str) -> Callable[..., Any]:
+    def compare(self: Any, other: Any) -> Any:
+        outcome = getattr(operator, name)(self.real, other)
+        return self.steering.answer(outcome) if isinstance(outcome, bool) else outcome
+
+    return compare
 
 
-class _SteeredFloat(float):
-    steering: Steering
-    __lt__, __le__, __gt__, __ge__ = map(_steered, (operator.lt, operator.le, operator.gt, operator.ge))
+class _Steered:
+    __lt__, __le__, __gt__, __ge__, __eq__, __ne__ = map(_steered, ("lt", "le", "gt", "ge", "eq", "ne"))  # type: ignore[assignment]
 
-    def __new__(cls, value: float, steering: Steering) -> _SteeredFloat:
-        number = super().__new__(cls, value)
-        number.steering = steering
-        return number
+    def __hash__(self) -> int:
+        return hash(self.real)  # type: ignore[attr-defined]
+
+
+class _SteeredInt(_Steered, int):
+    pass
+
+
+class _SteeredFloat(_Steered, float):
+    pass
 
 
 def _turns(run: Callable[[], object], steering: Steering) -> int:
@@ -69,13 +81,14 @@ def _turns(run: Callable[[], object], steering: Steering) -> int:
 def find_stop(trace: Trace, run: Callable[[], object]) -> Stop | None:
     """The first repeated branch of a recording that ends its loop. `run` calls the model."""
     for line, outcomes in trace.branches.items():
-        if len(outcomes) < 2 or len(set(outcomes[:-1])) > 1:
+        goes_on = outcomes[0] if len(outcomes) > 1 else not outcomes[0]
+        if len(set(outcomes[:-1])) > 1:
             continue
         with contextlib.suppress(Exception):  # it may be an assertion
-            if _turns(run, Steering(line, outcomes[0], FEWEST_TURNS)) == FEWEST_TURNS:
-                most = _turns(run, Steering(line, outcomes[0], None))
+            if _turns(run, Steering(line, goes_on, FEWEST_TURNS)) == FEWEST_TURNS:
+                most = _turns(run, Steering(line, goes_on, None))
                 if most > FEWEST_TURNS + 2:
-                    return Stop(line, outcomes[0], 0, min(most, MOST_TURNS), must_stop=most > MOST_TURNS)
+                    return Stop(line, goes_on, 0, min(most, MOST_TURNS), must_stop=most > MOST_TURNS)
     return None
 
 

@@ -14,7 +14,7 @@ from collections import defaultdict
 from collections.abc import Callable, Hashable
 from dataclasses import replace
 from types import FrameType
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -94,11 +94,13 @@ class Trace:
         self.magnitudes: dict[Node, float] = {}
         self.repeats: dict[Size, Repeat] = {}
         self.branches: dict[str, list[bool]] = defaultdict(list)  # the start's outcomes, by line
+        self.packings: dict[Node, Any] = {}  # of several sequences, by their batch sizes
+        self.has_float64 = False  # Python's floats come in as tensors
         self._stop, self._stop_tests = stop, list[Node]()
         self.loops = TimeLoops(self.value)
         self._not_negative: list[Dim] = [0]  # what guards have made certain
         self._not_zero: set[Dim] = set()
-        self._bound: dict[Node, Size] = {}
+        self._bound: dict[Node, Dim] = {}
         self._intern = Interner()
         self._resolved: dict[Node, Node] = {}
         self._interned: dict[Node, Node] = {}
@@ -252,6 +254,10 @@ class Trace:
             self._bound[key] = size
             self.symbols.append(sign * value + shift)
         return self._bound[key]
+
+    def equate(self, scalar: Node, size: Dim) -> None:
+        """Says that a tensor always holds this size."""
+        self._bound[self.resolved(scalar)] = size
 
     def pin(self, node: Node, tensor: torch.Tensor, what: str) -> None:
         """Python has read all of a tensor, so it must not change."""

@@ -37,7 +37,7 @@ def _listed(title: str, nodes: list[Node]) -> list[str]:
     )
 
 
-def _work(plan: Plan) -> list[str]:
+def work_of(plan: Plan) -> list[str]:
     if plan.step is None:
         return _listed("Forward pass", plan.start_nodes)
     lines = _listed("Once a request", plan.start_nodes)
@@ -57,7 +57,7 @@ def explain(model: CompiledModel) -> str:
             "Runs in the model's own PyTorch code: rows together if they are independent, else one at a time."
         )
     else:
-        lines += [*model.engine.placement.engine.describe(), *_work(model.plan)]
+        lines += [*model.engine.placement.engine.describe(), *work_of(model.plan)]
         if guards := dict.fromkeys(node["reason"] for node in model.plan.nodes if node.op == "guard"):
             outcome = "raises" if model.engine.refusal else "runs in the model's own code"
             lines += [f"Guards (a row that fails one {outcome}):", *(f"  {reason}" for reason in guards)]

@@ -70,6 +70,8 @@ def _range(*bounds: Any) -> Any:
     if not any(map(is_traced, bounds)):
         return range(*bounds)
     range(*map(plain, bounds))  # for its errors
+    trace = active.get()
+    bounds = tuple(traced(plain(x), trace.dim(numbers.source_of(x), least=0), trace) for x in bounds)
     start, stop, step = (0, bounds[0], 1) if len(bounds) == 1 else (*bounds, 1)[:3]
     return TracedRange(start, stop, escaped(step))
 
@@ -89,7 +91,9 @@ def _len(value: Any) -> Any:
 
 def _int(value: Any = 0, *args: Any, **kwargs: Any) -> Any:
     value = _number(value)
-    return math.trunc(value) if is_traced(value) else int(value, *args, **kwargs)
+    if is_traced(value):
+        return math.trunc(value)
+    return value if hasattr(value, "steering") and isinstance(value, int) else int(value, *args, **kwargs)
 
 
 def _float(value: Any = 0) -> Any:

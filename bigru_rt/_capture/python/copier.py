@@ -7,6 +7,8 @@ import sys
 import types
 from typing import Any
 
+from torch import nn
+
 from .. import bytecode
 from ..sandbox.survey import PrivateModule
 from ..torchscript import InterpretingCopier
@@ -42,6 +44,11 @@ class FollowingGlobals(dict[str, Any]):
 
 
 class FollowingCopier(InterpretingCopier):
+    def finish(self, instance: Any) -> None:
+        if isinstance(instance, nn.RNNBase):
+            # Its check reads a packed batch's size as a plain number. The rule checks the same sizes.
+            vars(instance)["check_forward_args"] = lambda *_: None
+
     def new_globals(self) -> dict[str, Any]:
         return FollowingGlobals()
 

@@ -1,4 +1,4 @@
-"""Recurrent layers and cells, and packing, which for one row is a slice."""
+"""Recurrent layers and cells."""
 
 from __future__ import annotations
 
@@ -9,8 +9,8 @@ from typing import Any
 from ..._plan import build, ops
 from ..._plan.graph import Node
 from ..._plan.sizes import Dim
-from ..numbers import as_node
 from ..trace import Unsupported
+from .packing import Packing, packing_of
 from .products import linear
 from .registry import call, expand, rule, trace
 from .shapes import stack
@@ -56,11 +56,30 @@ def _layer(cell: str, x: Node, initial: list[list[Node]], directions: list[list[
     return _parts(states, [len(directions) * width for width in widths])
 
 
+def _packed_layer(
+    cell: str,
+    x: Node,
+    initial: list[list[Node]],
+    directions: list[list[Node]],
+    packing: Packing,
+    finals: list[list[Node]],
+) -> Node:
+    """The output of sequences that end at different places. Their last states are added to `finals`."""
+    outputs = []
+    for direction, weights in enumerate(directions):
+        own = [[part[direction]] for part in initial]
+        parts = _layer(cell, packing.reversed(x) if direction else x, own, [weights])
+        for part, final in zip(parts, finals):
+            final.append(packing.last(part))
+        outputs.append(packing.reversed(parts[0]) if direction else parts[0])
+    return build.concat(outputs, 2)
+
+
 def _layers(cell: str, x: Node, *args: Any) -> tuple[Node, ...]:
     packed = not isinstance(args[2], bool)  # then the batch sizes come first, and `batch_first` is left out
+    packing = packing_of(args[0], call.get().args[1]) if packed else None
     if packed:
-        _require_one_row(call.get().args[1])
-        x, args = build.unsqueeze(x, 0), (*args[1:], True)
+        x, args = packing.padded(x) if packing else build.unsqueeze(x, 0), (*args[1:], True)
     hx, parameters, has_bias, layers, dropout, training, bidirectional, batch_first = args
     if training and dropout and layers > 1:
         raise Unsupported("dropout in training mode")
@@ -75,44 +94,19 @@ def _layers(cell: str, x: Node, *args: Any) -> tuple[Node, ...]:
     for layer in range(layers):
         places = range(layer * directions, (layer + 1) * directions)
         initial = [[build.select(part, 0, k) for k in places] for part in state]
+        if packing:
+            x = _packed_layer(cell, x, initial, [weights[k] for k in places], packing, finals)
+            continue
         parts = _layer(cell, x, initial, [weights[k] for k in places])
         for part, first, final in zip(parts, state, finals):
             by_direction = _parts(part, first.shape[-1:] * directions)
             final += [build.select(own, 1, end) for own, end in zip(by_direction, (x.shape[1] - 1, 0))]
         x = parts[0]
     if packed:
-        x = build.select(x, 0, 0)
+        x = packing.packed(x) if packing else build.select(x, 0, 0)
     return x if batch_first else build.move(x, 0, 1), *map(stack, finals)
 
 
 for _cell_kind, _name in {"gru": "gru", "lstm": "lstm", "tanh": "rnn_tanh", "relu": "rnn_relu"}.items():
     rule(_name)(functools.partial(_layers, _cell_kind))
     rule(f"{_name}_cell")(functools.partial(_cell, _cell_kind))
-
-
-def _require_one_row(batch_sizes: Any) -> None:
-    if batch_sizes[0] != 1:
-        raise Unsupported("several packed sequences in one row")
-
-
-@rule("_pack_padded_sequence")
-def pack(x: Node, lengths: Node, batch_first: bool) -> tuple[Node, Node]:
-    _require_one_row(call.get().result[1])
-    length = trace().dim(lengths)
-    row = build.select(x, 0 if batch_first else 1, 0)
-    trace().assume_at_least(row.shape[0], length, "a length that is more than the input has")
-    return build.narrow(row, 0, 0, length), build.full((length,), 1)
-
-
-@rule("_pad_packed_sequence")
-def unpack(data: Node, _: Node, batch_first: bool, padding: Any, total: Any) -> tuple[Node, Node]:
-    _require_one_row(call.get().args[1])
-    length = data.shape[0]
-    padded = build.pad(data, 0, 0, trace().maximum(trace().dim(total) - length, 0), as_node(padding))
-    return build.unsqueeze(padded, 0 if batch_first else 1), build.unsqueeze(ops.size(length), 0)
-
-
-@rule("pad_sequence")
-def pad_sequence(sequences: Sequence[Node], batch_first: bool = False, *_: Any) -> Node:
-    (only,) = sequences
-    return build.unsqueeze(only, 0 if batch_first else 1)

@@ -19,7 +19,7 @@ from torch import Tensor, nn
 from ..._nests import fields_of, is_container, map_nest
 from . import nested_path
 from .scripted import CppModule, ScriptState, rebind
-from .survey import PrivateModule, Survey, contents_of, without_dynamo
+from .survey import PrivateModule, Survey, contents_of, unwrapped
 
 Function = types.FunctionType
 _MODULE_FACTS = ("__name__", "__package__", "__spec__", "__file__", "__builtins__")
@@ -96,7 +96,7 @@ class Copier:
         """Called with each copied object, once it has its attributes."""
 
     def _made(self, value: Any) -> Any:
-        if (inner := without_dynamo(value)) is not value:
+        if (inner := unwrapped(value)) is not value:
             return self.copy(inner)
         if isinstance(value, nn.Parameter):
             return self.parameter(value)

@@ -43,7 +43,7 @@ def inference() -> Iterator[None]:
 
 @dataclass(eq=False)
 class ModelCopy:
-    functions: tuple[Callable[..., Any], ...]
+    functions: tuple[Any, ...]  # and whatever else the sandbox was given
     methods: dict[Function, Function]
 
     def survey(self, *others: object) -> Survey:
@@ -101,7 +101,7 @@ def _assign(holder: dict[str, Any], saved: dict[str, Any]) -> None:
     holder.update(saved)
 
 
-def _depends_on_mode(module: nn.Module) -> bool:
+def depends_on_mode(module: nn.Module) -> bool:
     kind = type(module).__name__
     drops = "Dropout" in kind or isinstance(module, (nn.RNNBase, nn.MultiheadAttention, nn.RReLU))
     rate = getattr(module, "p", getattr(module, "dropout", 1))
@@ -109,7 +109,7 @@ def _depends_on_mode(module: nn.Module) -> bool:
 
 
 class ModelSandbox:
-    def __init__(self, *functions: Callable[..., Any], evaluating: bool = True) -> None:
+    def __init__(self, *functions: Any, evaluating: bool = True) -> None:
         survey = Survey(functions)
         copier = FirstCopier(survey)
         self._frozen = ModelCopy(functions, {}).copied(copier)
@@ -187,7 +187,7 @@ def _switched_on(modules: list[nn.Module]) -> list[str]:
         for name, layer in model.named_modules()
         if getattr(layer, "training", False)
         and not getattr(model, "training", False)
-        and _depends_on_mode(layer)
+        and depends_on_mode(layer)
     ]
 
 

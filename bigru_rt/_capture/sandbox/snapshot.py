@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 import operator
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -47,10 +47,8 @@ class Snapshot:
         self,
         survey: Survey,
         tensors: Sequence[Tensor],
-        ignored: Collection[tuple[int, str]] = (),
         whole_tables: bool = False,
     ) -> None:
-        """`ignored` names attributes, each by the id of the dict that holds it."""
         self._cells = [cell for _, cell in survey.cells.values()]
         self._containers, self._scripted = survey.containers, list(survey.scripted.values())
         compared = [x for x in survey.containers if whole_tables or is_container(x)]
@@ -61,12 +59,11 @@ class Snapshot:
             names = list(survey.named_members(kind))
             self._getters += [vars(kind).get] * len(names)
             self._names += names
-        partly_ignored = {key for key, _ in ignored}
-        for key, namespace in survey.namespaces.items():
-            if namespace.names is None and key not in partly_ignored:
+        for namespace in survey.namespaces.values():
+            if namespace.names is None and not namespace.skipped:
                 self._views.append(namespace.attributes.values())
                 continue
-            names = [name for name in namespace.read() if (key, name) not in ignored]
+            names = list(namespace.read())
             self._getters += [namespace.attributes.get] * len(names)
             self._names += names
         self._tensors = [tensor for tensor in tensors if tensor.layout == torch.strided]

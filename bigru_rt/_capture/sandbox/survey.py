@@ -7,7 +7,7 @@ import enum
 import functools
 import types
 from collections import deque
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -30,8 +30,17 @@ def names_in(code: types.CodeType) -> frozenset[str]:
     return frozenset(code.co_names).union(texts, *nested)
 
 
-def without_dynamo(value: Any) -> Any:
-    """What `torch.compile` was given, if the value came from it."""
+class StandIn:
+    """What `optimize` returns. A private copy has the original in its place."""
+
+    __slots__ = ()
+    original: Any
+
+
+def unwrapped(value: Any) -> Any:
+    """What `optimize` or `torch.compile` was given, if the value came from one of them."""
+    if issubclass(type(value), StandIn):
+        return value.original
     if isinstance(value, nn.Module):
         return value._modules["_orig_mod"] if type(value).__name__ == "OptimizedModule" else value
     # functools.wraps hands the attribute on to other decorators, whose own work must stay.
@@ -72,11 +81,14 @@ class Namespace:
     label: str
     attributes: dict[str, Any]
     names: set[str] | None = None
+    skipped: Collection[str] = ()
 
     def read(self) -> dict[str, Any]:
         if self.names is None:
-            return {name: value for name, value in self.attributes.items() if name not in _MODULE_MACHINERY}
-        return {name: self.attributes[name] for name in sorted(self.names & self.attributes.keys())}
+            names = [name for name in self.attributes if name not in _MODULE_MACHINERY]
+        else:
+            names = sorted(self.names & self.attributes.keys())
+        return {name: self.attributes[name] for name in names if name not in self.skipped}
 
 
 class Survey:
@@ -85,9 +97,27 @@ class Survey:
     An installed package counts as a library, and is not entered, unless part of the model comes from it.
     """
 
-    def __init__(self, roots: Iterable[object], names: Iterable[str] = (), of_copy: bool = False) -> None:
-        """A copy's classes are the user's, and lead back to the original. So `of_copy` keeps out of them."""
+    def __init__(
+        self,
+        roots: Iterable[object],
+        names: Iterable[str] = (),
+        of_copy: bool = False,
+        skipped: Iterable[tuple[Any, str]] = (),
+    ) -> None:
+        """A copy's classes are the user's, and lead back to the original. So `of_copy` keeps out of them.
+
+        `skipped` has attributes to leave out, each with its owner.
+        """
         self._of_copy = of_copy
+        self._skipped: dict[int, set[str]] = {}  # by the id of the dict, or the hash of the scripted module
+        for owner, name in skipped:
+            is_buffer = isinstance(owner, nn.Module) and name in owner._buffers
+            key = (
+                hash(owner)
+                if isinstance(owner, CppModule)
+                else id(owner._buffers if is_buffer else vars(owner))
+            )
+            self._skipped.setdefault(key, set()).add(name)
         self.names = {*_CALLED_UNNAMED, *names}
         self.reached: dict[int, Any] = {}  # all that a private copy needs its own of, by id
         self.namespaces: dict[int, Namespace] = {}  # by the id of the dict
@@ -163,7 +193,7 @@ class Survey:
 
     def _parts(self, value: Any) -> Iterable[object] | None:
         """What the value holds, or None if all copies of the model are to share it."""
-        if (inner := without_dynamo(value)) is not value:
+        if (inner := unwrapped(value)) is not value:
             return (inner,)
         if isinstance(value, Tensor):
             self.tensors.append(value)
@@ -181,6 +211,8 @@ class Survey:
             return value.func, *value.args, *value.keywords.values()
         if isinstance(value, types.FunctionType):
             return self._function_parts(value)
+        if isinstance(value, dict) and id(value) in self._skipped:
+            return self._add_namespace("", value, None)
         if isinstance(value, (list, tuple, dict, set, deque)):
             self.containers += [value] * (not isinstance(value, tuple))
             return (value.values() if isinstance(value, dict) else value) if is_container(value) else ()
@@ -194,20 +226,27 @@ class Survey:
             return self._script_parts(value)
         if _is_record(value):
             attributes = getattr(value, "__dict__", {})
-            self.namespaces[id(attributes)] = Namespace(f"{type(value).__name__}.", attributes, self.names)
+            self._add_namespace(f"{type(value).__name__}.", attributes, self.names)
             return type(value), *(item for name, item in fields_of(value).items() if name not in attributes)
         return None
+
+    def _add_namespace(self, label: str, attributes: dict[str, Any], names: set[str] | None) -> tuple[()]:
+        skipped = self._skipped.get(id(attributes), ())
+        self.namespaces[id(attributes)] = Namespace(label, attributes, names, skipped)
+        return ()
 
     def _module_parts(self, module: nn.Module) -> Iterable[object]:
         self.modules.append(module)
         self._packages.add(_package(type(module).__module__))
-        self.namespaces[id(vars(module))] = Namespace(f"{type(module).__name__}.", vars(module))
+        self._add_namespace(f"{type(module).__name__}.", vars(module), None)
         return type(module), *(module.children() if isinstance(module, torch.jit.ScriptModule) else ())
 
     def _script_parts(self, module: CppModule) -> Iterable[object]:
         if hash(module) in self.scripted:
             return ()
         state = self.scripted[hash(module)] = ScriptState(module)
+        for name in self._skipped.get(hash(module), ()):
+            del state.values[name]
         return [leaf for leaf in contents(state.values) if isinstance(leaf, (Tensor, CppModule))]
 
     def _globals(self, owner: object, attributes: dict[str, Any], names: Iterable[str]) -> tuple[()] | None:

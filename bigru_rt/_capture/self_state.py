@@ -1,0 +1,188 @@
+"""What a call does besides returning: the state that it keeps on `self`, and any other effects."""
+
+from __future__ import annotations
+
+import contextlib
+import random
+import sys
+import types
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from .._nests import is_record, leaves
+from .sandbox import ModelCopy, Survey
+from .sandbox.copying import FirstCopier
+from .settings import same_random_state
+
+_OUTSIDE_WORLD = {"print", "write", "open", "put", "send", "time", "perf_counter", "monotonic", "manual_seed"}
+
+
+class Missing:
+    """The value of an attribute that is not there yet."""
+
+
+class Place(NamedTuple):
+    """An attribute that a call writes."""
+
+    owner: Any
+    name: str
+    in_place: bool  # the call changes the tensor or list that is there, and does not assign another
+
+    def read(self) -> Any:
+        return getattr(self.owner, self.name, Missing)
+
+    def assign(self, value: Any) -> None:
+        if value is not Missing:
+            setattr(self.owner, self.name, value)
+        elif hasattr(self.owner, self.name):
+            delattr(self.owner, self.name)
+
+    def write(self, value: Any) -> None:
+        """As the model's own code would."""
+        old = self.read()
+        if not (self.in_place and type(old) is type(value)):
+            self.assign(value)
+        elif isinstance(old, Tensor):
+            old.detach().copy_(value)
+        elif isinstance(old, dict):
+            old.update(value)
+        elif isinstance(old, list):
+            old[:] = value
+        else:
+            self.assign(value)
+
+
+def call_with_state(
+    function: Callable[..., Any], places: Sequence[Place], state: Sequence[Any], *args: Any, **kwargs: Any
+) -> tuple[Any, tuple[Any, ...]]:
+    """The function with its state as an input and an output. Give a sandbox the function and the places."""
+    for place, value in zip(places, state, strict=True):
+        place.assign(value)
+    return function(*args, **kwargs), tuple(place.read() for place in places)
+
+
+class Effects(NamedTuple):
+    places: list[Place]  # on the user's own objects
+    others: list[str]
+    result: Any
+
+
+class _Copier(FirstCopier):
+    """Keeps what needs a gradient, and which object each copy is of."""
+
+    def __init__(self, survey: Survey) -> None:
+        super().__init__(survey)
+        self.owners: dict[int, Any] = {}  # by the id of the copy's attributes
+
+    def copy(self, value: Any) -> Any:
+        result = super().copy(value)
+        if result is not value and isinstance(value, Tensor) and value.is_leaf:
+            result.requires_grad_(value.requires_grad)
+        elif result is not value and (isinstance(value, nn.Module) or is_record(value)):
+            self.owners[id(getattr(result, "__dict__", None))] = value
+        return result
+
+
+def _summary(leaf: Any) -> Hashable:
+    if isinstance(leaf, nn.Parameter):
+        return id(leaf), leaf._version
+    if isinstance(leaf, Tensor):
+        return id(leaf), hash(
+            leaf.detach().to_dense().cpu().flatten().contiguous().view(torch.uint8).numpy().tobytes()
+        )
+    if isinstance(leaf, np.ndarray):
+        return id(leaf), hash(leaf.tobytes())
+    return repr(leaf) if isinstance(leaf, (int, float, str)) else (id(leaf), _length(leaf))
+
+
+def _length(leaf: Any) -> int:
+    return len(leaf) if isinstance(leaf, (set, list, dict)) else 0
+
+
+class _Seen(NamedTuple):
+    value: Any
+    paths: list[str]
+    summaries: list[Hashable]
+    held: list[Any]  # so that no id is used twice
+
+
+def _seen(value: Any) -> _Seen:
+    found = list(leaves(value, ""))
+    return _Seen(value, [path for path, _ in found], [_summary(leaf) for _, leaf in found], found)
+
+
+def _everything(survey: Survey) -> dict[tuple[Any, str, str], _Seen]:
+    """By the holder, its label and the name."""
+    found: dict[tuple[Any, str, str], Any] = {}
+    for key, namespace in survey.namespaces.items():
+        values = namespace.read() if namespace.names is None else namespace.attributes
+        for name, value in {**values, **values.get("_buffers", {})}.items():
+            if name not in ("_buffers", "__builtins__", "_flat_weights", "_flat_weight_refs"):
+                found[key, namespace.label, name] = value
+    for key, (name, cell) in survey.cells.items():
+        with contextlib.suppress(ValueError):
+            found[key, "", name] = cell.cell_contents
+    for state in survey.scripted.values():
+        names = (name for name, value in state.values.items() if not isinstance(value, torch._C.ScriptObject))
+        found |= {(state, f"{state.name}.", name): state.read(name) for name in names}
+    return {place: _seen(value) for place, value in found.items()}
+
+
+def _is_state(before: _Seen | None, after: _Seen) -> bool:
+    """A list that grows is a log, and no state."""
+    kinds = (Tensor, np.ndarray, int, float, str, type(None))
+    holds_values = all(
+        isinstance(leaf, kinds) and not isinstance(leaf, nn.Parameter) for _, leaf in after.held
+    )
+    return holds_values and not (before and before.value is after.value and before.paths != after.paths)
+
+
+@contextlib.contextmanager
+def _watching_the_outside(found: list[str]) -> Iterator[None]:
+    def profile(frame: types.FrameType, event: str, called: Any) -> None:
+        name = frame.f_code.co_name if event == "call" else getattr(called, "__name__", "")
+        is_logging = event == "call" and name == "callHandlers"
+        is_torchs = frame.f_globals.get("__name__", "").startswith(("torch.", "importlib", "_frozen"))
+        if is_logging or (event == "c_call" and name in _OUTSIDE_WORLD and (not is_torchs or "seed" in name)):
+            found.append("it logs" if is_logging else f"it calls {name}()")
+
+    python, numpy, before = random.getstate(), np.random.get_state()[1:3], sys.getprofile()
+    sys.setprofile(before or profile)
+    try:
+        yield
+    finally:
+        sys.setprofile(before)
+    if python != random.getstate() or not all(map(np.array_equal, numpy, np.random.get_state()[1:3])):
+        found.append("it draws Python's or NumPy's random numbers")
+
+
+def effects_of(roots: Sequence[Any], call: Callable[..., Any]) -> Effects:
+    """Runs `call(*copies)` on a private copy of the roots, in the caller's grad mode."""
+    original = Survey(roots)
+    copier = _Copier(original)
+    model = ModelCopy(tuple(roots), {}).copied(copier)
+    owners = copier.owners
+    scripted = {hash(copier.copy(state.module)): state.module for state in original.scripted.values()}
+    survey, others = model.survey(), list[str]()
+    shared = [member for kind in original.classes for member in original.named_members(kind).values()]
+    before, shared_before = _everything(survey), _seen(shared)
+    with same_random_state(), _watching_the_outside(others):
+        result = call(*model.functions)
+    places = []
+    for (holder, label, name), now in _everything(survey).items():
+        then = before.get((holder, label, name))
+        if then is not None and (then.paths, then.summaries) == (now.paths, now.summaries):
+            continue
+        owner = owners.get(holder) if isinstance(holder, int) else scripted.get(hash(holder.module))
+        if owner is not None and _is_state(then, now):
+            places.append(Place(owner, name, then is not None and then.value is now.value))
+        else:
+            others.append(f"it changes {label}{name}")
+    shared = [member for kind in original.classes for member in original.named_members(kind).values()]
+    if _seen(shared).summaries != shared_before.summaries:
+        others.append("it changes an attribute of a class")
+    return Effects(places, list(dict.fromkeys(others)), result)

@@ -1,0 +1,1 @@
+"""`optimize`: a function's own calls and results, only faster."""

@@ -1,0 +1,49 @@
+"""How an optimized function runs, in words."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+from .._runtime.explain import work_of
+from .compiling import Level, Recording, Route
+from .race import Race
+
+_LEVELS = {
+    Level.WHOLE: "Level 1: the whole function is one native call.",
+    Level.PARTS: "Level 2: the function runs in Python, and its parts natively where they can.",
+    Level.ITSELF: "Level 3: the function runs as it is.",
+}
+
+
+def _lost(race: Race | None) -> Iterator[str]:
+    if race is not None and not all(race.winners.values()):
+        yield "The function itself was faster on some sizes of input, and runs for those."
+
+
+def _recording(recording: Recording) -> Iterator[str]:
+    plan, placement = recording.native.plan, recording.native.engine.placement
+    yield f"A plan for inputs {', '.join(str(list(node.shape)) for node in plan.inputs)}:"
+    lines = [*(placement.engine.describe() if placement else ()), *work_of(plan), *_lost(recording.race)]
+    if guards := dict.fromkeys(node["reason"] for node in plan.nodes if node.op == "guard"):
+        lines += ["Guards (a call that fails one runs the function):", *(f"  {reason}" for reason in guards)]
+    yield from (f"  {line}" for line in lines)
+
+
+def _route(route: Route) -> Iterator[str]:
+    if route.recordings or route.reason:
+        yield _LEVELS[route.level]
+    if route.reason:
+        yield f"{'Not for every call' if route.recordings else 'Not level 1'}, because: {route.reason}"
+    yield from _lost(route.race)
+    for recordings in route.recordings.values():
+        for recording in recordings:
+            yield from _recording(recording)
+
+
+def explain(routes: Iterable[Route], parts: Iterable[tuple[Any, dict[Any, Route]]]) -> str:
+    lines = [line for route in list(routes) for line in _route(route)]
+    for function, own in parts:
+        lines.append(f"Part {getattr(function, '__qualname__', type(function).__name__)}:")
+        lines += [f"  {line}" for route in list(own.values()) for line in _route(route)]
+    return "\n".join(lines) or "Nothing is compiled yet. That happens at the next call."
