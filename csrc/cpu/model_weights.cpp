@@ -7,6 +7,8 @@ namespace bigru {
 void ModelWeights::load(const Program& program, const Kernels& kernels, Format format) {
   kernels_ = &kernels;
   format_ = format == Format::Bfloat16Dot ? fastest_bfloat16_dot(kernels) : format;
+  for (const Buffer& buffer : program.buffers)
+    if (buffer.space == Space::Constant) in_buffers_.insert(buffer.size);
   for (const Section& section : program.sections) {
     for (Index i = 0; i < std::ssize(section.instructions); ++i) {
       const Instruction& instruction = section.instructions[i];
@@ -26,15 +28,9 @@ Weights ModelWeights::plan(const Program& program, const Instruction& instructio
     return plan_matrices(program, {constants[which], parts, gates, format}, weights);
   };
   if (instruction.op == Op::Linear) {
-    const Screened* layer = screened ? &screen_of(program, constants[0]) : nullptr;
-    weights.screen = layer ? layer->screen.get() : nullptr;
-    if (weights.screen && format_ == Format::Float32) {
-      weights.main = {&layer->dense};
-      weights.bytes = shape[0] * shape[1] * Index{sizeof(float)};
-    } else {
-      // A screen's proof covers float32 inputs only.
-      weights.main = matrices(0, 1, 1, weights.screen ? Format::Bfloat16 : format_);
-    }
+    weights.screen = screened ? screen_of(program, constants[0]) : nullptr;
+    weights.main = weights.screen ? std::vector{&weights.screen->dense()} : matrices(0, 1, 1, format_);
+    if (weights.screen) weights.bytes = weights.screen->dense_bytes();
   } else if (instruction.op == Op::Convolution) {
     const Index groups = shape[0];
     weights.depthwise = groups > 1 && shape[1] == 1 && shape.back() == 1;
@@ -77,16 +73,12 @@ std::vector<const Matrix*> ModelWeights::plan_matrices(const Program& program, P
   return matrices;
 }
 
-const ModelWeights::Screened& ModelWeights::screen_of(const Program& program, Index constant) {
+const Screen* ModelWeights::screen_of(const Program& program, Index constant) {
   const auto [place, is_new] = screens_.try_emplace(constant);
-  if (is_new) {
-    const auto& [data, shape] = program.constants[constant];
-    const Index width = shape[0], depth = shape[1], panels = ceil_div(width, 3 * kernels_->lanes);
-    place->second.screen = Screen::of(*kernels_, data, width, depth, format_);
-    place->second.dense = {
-        Format::RowMajor, reinterpret_cast<const std::uint32_t*>(data), nullptr, width, depth, depth, panels};
-  }
-  return place->second;
+  const auto& [data, shape] = program.constants[constant];
+  if (is_new)
+    place->second = Screen::of(*kernels_, data, shape[0], shape[1], format_, in_buffers_.contains(constant));
+  return place->second.get();
 }
 
 void ModelWeights::pack(const Program& program) {
@@ -110,25 +102,34 @@ void ModelWeights::pack(const Program& program) {
 
 void ModelWeights::find_replaced(const Program& program) {
   for (const auto& [packing, parts] : packed_)
-    if (packing.format == Format::Float32) replaced_[packing.constant] = &parts;
-  for (const Buffer& buffer : program.buffers)
-    if (buffer.space == Space::Constant) replaced_.erase(buffer.size);
-  for (const auto& [constant, layer] : screens_)
-    if (layer.screen) replaced_.erase(constant);
+    if (packing.format == Format::Float32) replaced_.insert(packing.constant);
+  for (const auto& [constant, screen] : screens_) {
+    if (screen && !screen->has_copy()) replaced_.erase(constant);
+    if (screen && screen->has_copy() && format_ == Format::Float32) replaced_.insert(constant);
+  }
+  for (Index constant : in_buffers_) replaced_.erase(constant);
   for (const Section& section : program.sections)
     for (const Instruction& instruction : section.instructions)
       if (instruction.weights.size() > 1) replaced_.erase(instruction.weights[1]);  // a bias
 }
 
 void ModelWeights::recover(Index constant, float* values) const {
-  for (const Packed& part : *replaced_.at(constant)) values += part.unpack(values);
+  require(replaces(constant), "the engine has no exact copy of this constant");
+  for (const auto& [packing, parts] : packed_) {
+    if (packing.constant != constant || packing.format != Format::Float32) continue;
+    for (const Packed& part : parts) values += part.unpack(values);
+    return;
+  }
+  const Screen& screen = *screens_.at(constant);
+  std::memcpy(values, screen.dense().words, screen.dense_bytes());
 }
 
 Index ModelWeights::bytes() const {
   Index total = 0;
   for (const auto& [packing, parts] : packed_)
     for (const Packed& part : parts) total += part.bytes();
-  for (const auto& [constant, layer] : screens_) total += layer.screen ? layer.screen->bytes() : 0;
+  for (const auto& [constant, screen] : screens_)
+    if (screen) total += screen->bytes() + screen->dense_bytes();
   return total;
 }
 

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <map>
+#include <set>
 
 #include "cpu/screen.h"
 #include "program/ops.h"
@@ -25,7 +26,7 @@ class ModelWeights {
   void load(const Program& program, const Kernels& kernels, Format format);
 
   const Weights& operator[](Index instruction) const { return instructions_[instruction]; }
-  // What this holds beside the program's constants.
+  // Of all the matrices, and the screens.
   Index bytes() const;
   Index patch_scratch_bytes() const { return scratch_bytes(deepest_copied_); }
 
@@ -41,14 +42,10 @@ class ModelWeights {
     Format format;
     auto operator<=>(const Packing&) const = default;
   };
-  struct Screened {
-    std::unique_ptr<Screen> screen;
-    Matrix dense;
-  };
 
   Weights plan(const Program& program, const Instruction& instruction, bool screened);
   std::vector<const Matrix*> plan_matrices(const Program& program, Packing packing, Weights& user);
-  const Screened& screen_of(const Program& program, Index constant);
+  const Screen* screen_of(const Program& program, Index constant);
   void pack(const Program& program);
   void find_replaced(const Program& program);
 
@@ -56,10 +53,10 @@ class ModelWeights {
   Format format_ = Format::Float32;
   std::map<Packing, std::vector<Packed>> packed_;
   Storage<std::uint32_t> words_;  // of all of them, so that only the last huge page has room to spare
-  std::map<Index, Screened> screens_;
-  std::map<Index, const std::vector<Packed>*> replaced_;
-  std::vector<Weights> instructions_;  // of all sections
-  Index deepest_copied_ = 0;           // the most inputs that a kernel rounds or gathers for one row
+  std::map<Index, std::unique_ptr<Screen>> screens_;  // null where a layer gets none
+  std::set<Index> in_buffers_, replaced_;             // constants
+  std::vector<Weights> instructions_;                 // of all sections
+  Index deepest_copied_ = 0;  // the most inputs that a kernel rounds or gathers for one row
 };
 
 }  // namespace bigru

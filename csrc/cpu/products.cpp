@@ -65,12 +65,12 @@ void multiply(Executor& executor, const Outputs& outputs, bool backwards, const 
   }
 }
 
-// Calls add(row's instruction, row) for each live row, and flush() whenever enough product rows have
-// gathered.
-template <class Add, class Flush>
+// Adds make_row(each operand's vector, table) for each vector of each live row, and calls flush() whenever
+// enough have gathered. The instruction has at least kOperands operands.
+template <int kOperands, class MakeRow, class Flush>
 void gather_rows(Workspace& workspace, const Instruction& instruction, Index place,
-                 std::span<Row* const> rows, Add add, Flush flush) {
-  constexpr std::size_t kMostRows = 1 << 15;
+                 std::span<Row* const> rows, MakeRow make_row, Flush flush) {
+  constexpr std::size_t kMostRows = 1 << 12;
   std::vector<ProductRow>& gathered = workspace.product_rows;
   gathered.clear();
   for (Row* row : rows) {
@@ -78,11 +78,23 @@ void gather_rows(Workspace& workspace, const Instruction& instruction, Index pla
     if (!resolved) continue;
     const GateTable table = gate_table(instruction, *resolved, *row);
     const std::vector<View>& views = resolved->views;
-    for (Index i = 0; row->alive() && views[0].width && i < views[0].vectors; ++i) {
-      gathered.push_back(add([&](int k) { return row->at(views[k]) + views[k].vector(i); }, table));
-      if (gathered.size() < kMostRows) continue;
-      flush();
-      gathered.clear();
+    if (!row->alive() || views[0].count() == 0) continue;
+    // Locating a vector takes divisions, so it is done once for each run along the innermost leading axis.
+    const int axis = views[0].rank - 2;
+    const Index run = axis < 0 ? 1 : views[0].sizes[axis];
+    for (Index first = 0; first < views[0].vectors; first += run) {
+      float* operands[kOperands];
+      Index strides[kOperands];
+      for (int k = 0; k < kOperands; ++k) {
+        operands[k] = row->at(views[k]) + views[k].vector(first);
+        strides[k] = axis < 0 ? 0 : views[k].strides[axis];
+      }
+      for (Index i = 0; i < run; ++i) {
+        gathered.push_back(make_row([&](int k) { return operands[k] + i * strides[k]; }, table));
+        if (gathered.size() < kMostRows) continue;
+        flush();
+        gathered.clear();
+      }
     }
   }
   flush();
@@ -97,7 +109,7 @@ void Executor::run_product(const Instruction& instruction, Index place, Rows row
     const Outputs outputs{main.panels, 1, weight_count(main, kernels), rounds_inputs(main.format)};
     const auto kernel = [linear = kernels.linear, &main, activation = Function(instruction.argument)](
                             const Patch& patch) { linear(main, activation, patch); };
-    return gather_rows(
+    return gather_rows<3>(
         *workspace, instruction, place, rows,
         [](auto operand, const GateTable&) {
           return ProductRow{operand(1), nullptr, operand(2), operand(0)};
@@ -109,14 +121,14 @@ void Executor::run_product(const Instruction& instruction, Index place, Rows row
                         weight_count(main, kernels) + (layer.input ? weight_count(*layer.input, kernels) : 0),
                         rounds_inputs(main.format) || (layer.input && rounds_inputs(layer.input->format))};
   const auto kernel = [step = kernels.step, layer](const Patch& patch) { step(layer, patch); };
-  gather_rows(
-      *workspace, instruction, place, rows,
-      [&](auto operand, const GateTable& table) {
-        float *state = operand(2), *out = operand(0);
-        const float* x = layer.input ? operand(3) : nullptr;
-        return ProductRow{x, state, table.gates(operand(1)), out, state + main.depth, out + main.width};
-      },
-      [&] { multiply(*this, outputs, odd_step_, kernel); });
+  const auto make_row = [&](auto operand, const GateTable& table) {
+    float *state = operand(2), *out = operand(0);
+    const float* x = operand(layer.input ? 3 : 2);
+    return ProductRow{x, state, table.gates(operand(1)), out, state + main.depth, out + main.width};
+  };
+  const auto flush = [&] { multiply(*this, outputs, odd_step_, kernel); };
+  if (layer.input) return gather_rows<4>(*workspace, instruction, place, rows, make_row, flush);
+  gather_rows<3>(*workspace, instruction, place, rows, make_row, flush);
 }
 
 ProductRow Executor::screened_row(const Row& row) const {

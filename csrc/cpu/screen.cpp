@@ -1,5 +1,6 @@
 #include "cpu/screen.h"
 
+#include <bit>
 #include <cfloat>
 #include <cmath>
 #include <numeric>
@@ -7,23 +8,52 @@
 namespace bigru {
 
 std::unique_ptr<Screen> Screen::of(const Kernels& kernels, const float* weight, Index width, Index depth,
-                                   Format format) {
-  constexpr Index kLeastWeights = 1 << 17, kLeastWidth = 512;
+                                   Format format, bool held_anyway) {
+  constexpr Index kLeastWeights = 1 << 17, kLeastWidth = 512, kLargestCopied = 1 << 22;
   if (format == Format::Int8 || width * depth < kLeastWeights || width < kLeastWidth || depth > kMaxInt8Depth)
     return nullptr;
   if (!std::all_of(weight, weight + width * depth, [](float w) { return std::abs(w) < 1e12f; }))
     return nullptr;
-  return std::unique_ptr<Screen>(new Screen(kernels, weight, width, depth, format != Format::Float32));
+  // Rescoring reads scattered rows, and on small pages each costs a walk of the page tables.
+  const bool copies = !held_anyway && width * depth <= kLargestCopied;
+  return std::unique_ptr<Screen>(new Screen(kernels, weight, width, depth, format, copies));
+}
+
+void Screen::hold(const float* weight, Format format, bool copies) {
+  const bool rounds = format != Format::Float32;
+  const Index pitch = rounds ? round_up(depth_, kernels_.lanes) / 2 : depth_;
+  dense_ = {rounds ? Format::RowMajorBfloat16 : Format::RowMajor,
+            reinterpret_cast<const std::uint32_t*>(weight),
+            nullptr,
+            width_,
+            depth_,
+            pitch,
+            centred_.matrix().panels};
+  if (!rounds && !copies) return;
+  copy_.reserve(width_ * pitch, 0, kWorthHugePages);
+  dense_.words = copy_.data();
+  if (!rounds) {
+    std::memcpy(copy_.data(), weight, copy_.bytes());
+    return;
+  }
+  std::fill_n(copy_.data(), width_ * pitch, 0);
+  for (Index i = 0; i < width_; ++i) {
+    for (Index k = 0; k < depth_; ++k) {
+      const auto bits = std::bit_cast<std::uint32_t>(round_to_bfloat16(weight[i * depth_ + k]));
+      copy_[i * pitch + k / 2] |= k % 2 ? bits : bits >> 16;
+    }
+  }
 }
 
 // The weights as the dense layer has them.
 void Screen::read_row(Index i, float* row) const {
-  const float* from = weight_ + i * depth_;
-  if (is_rounded_) {
-    std::transform(from, from + depth_, row, round_to_bfloat16);
-  } else {
-    std::copy_n(from, depth_, row);
+  const std::uint32_t* words = dense_.words + i * dense_.groups;
+  if (dense_.format == Format::RowMajor) {
+    std::memcpy(row, words, depth_ * sizeof(float));
+    return;
   }
+  for (Index k = 0; k < depth_; ++k)
+    row[k] = std::bit_cast<float>(k % 2 ? words[k / 2] & 0xffff0000 : words[k / 2] << 16);
 }
 
 // An outlying activation often meets small weights. Moving each column's scale into its activation makes
@@ -53,14 +83,11 @@ void Screen::measure_columns() {
   }
 }
 
-Screen::Screen(const Kernels& kernels, const float* weight, Index width, Index depth, bool is_rounded)
-    : kernels_(kernels),
-      weight_(weight),
-      width_(width),
-      depth_(depth),
-      is_rounded_(is_rounded),
-      centred_(kernels, {width, depth}, Format::Int8, true) {
+Screen::Screen(const Kernels& kernels, const float* weight, Index width, Index depth, Format format,
+               bool copies)
+    : kernels_(kernels), width_(width), depth_(depth), centred_(kernels, {width, depth}, Format::Int8, true) {
   const Index padded = round_up(width_, 3 * kernels_.lanes);
+  hold(weight, format, copies);
   measure_columns();
   double mean_squares = 0;
   for (Index k = 0; k < depth_; ++k) mean_squares += double{mean_[k]} * mean_[k];
@@ -95,7 +122,7 @@ Screen::Screen(const Kernels& kernels, const float* weight, Index width, Index d
 // Computes the logits of these tokens.
 void Screen::rescore(const ProductRow& row, const Rules& rules, Candidates& tokens, Index count) const {
   for (Index i = 0; i < count; ++i) __builtin_prefetch(row.addend + tokens.ids[i]);
-  kernels_.rescore(weight_, depth_, is_rounded_, row.x, tokens.ids.data(), count, tokens.values.data());
+  kernels_.rescore(dense_, row.x, tokens.ids.data(), count, tokens.values.data());
   for (Index i = 0; i < count; ++i)
     tokens.values[i] = rules.adjusted(tokens.ids[i], tokens.values[i] + row.addend[tokens.ids[i]]);
 }

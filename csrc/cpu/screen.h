@@ -10,9 +10,15 @@ namespace bigru {
 class Screen {
  public:
   // Null where the layer is too small to gain, or its weights lie outside what the proof covers.
-  // The weights must outlive the screen. With bfloat16 it screens their rounded values.
+  // With bfloat16 it screens their rounded values. Unless it `has_copy`, the weights must outlive it; if they
+  // are `held_anyway`, it makes none in float32.
   static std::unique_ptr<Screen> of(const Kernels& kernels, const float* weight, Index width, Index depth,
-                                    Format format);
+                                    Format format, bool held_anyway = true);
+
+  // The layer itself, which gives the logits that the draws are exact for.
+  const Matrix& dense() const { return dense_; }
+  bool has_copy() const { return copy_.capacity() > 0; }
+  Index dense_bytes() const { return dense_.width * dense_.groups * Index{sizeof(std::uint32_t)}; }
 
   const Bounds& bounds() const { return bounds_; }
   Index bytes() const { return centred_.bytes() + error_.bytes() + norm_.bytes(); }
@@ -27,15 +33,16 @@ class Screen {
   Draw draw(Sampler& sampler, const ProductRow& row, const Rules& rules, Index& extra) const;
 
  private:
-  Screen(const Kernels& kernels, const float* weight, Index width, Index depth, bool is_rounded);
+  Screen(const Kernels& kernels, const float* weight, Index width, Index depth, Format format, bool copies);
+  void hold(const float* weight, Format format, bool copies);
   void read_row(Index i, float* row) const;
   void measure_columns();
   void rescore(const ProductRow& row, const Rules& rules, Candidates& tokens, Index count) const;
 
   const Kernels& kernels_;
-  const float* weight_;
   Index width_, depth_;
-  bool is_rounded_;  // to bfloat16
+  Storage<std::uint32_t> copy_;
+  Matrix dense_;
   Storage<float> balance_, mean_, error_, norm_;
   Packed centred_;
   Bounds bounds_{};

@@ -179,7 +179,7 @@ void test_vectors(const Kernels& kernels, Index n) {
 }
 
 // The two facts that exact screening rests on.
-void test_screen(const Kernels& kernels) {
+void test_screen(const Kernels& kernels, Format format) {
   constexpr Index kWidth = 2003, kDepth = 67;
   Floats weight = noise(kWidth * kDepth), x = noise(kDepth), dense(kWidth), bounds(kWidth), exact(kWidth);
   const Floats zeros(kWidth);
@@ -188,22 +188,19 @@ void test_screen(const Kernels& kernels) {
     x[k] = k ? std::copysign(1.0f, x[k]) : 0;
     weight[k] = k ? 0.049f * x[k] : 12.7f;
   }
-  const Packed layer(kernels, {kWidth, kDepth}, Format::Float32, weight.data());
-  const auto screen = Screen::of(kernels, weight.data(), kWidth, kDepth, Format::Float32);
+  const auto screen = Screen::of(kernels, weight.data(), kWidth, kDepth, format);
+  const Matrix& layer = screen->dense();
   Storage<char> scratch(scratch_bytes(kDepth));
   std::vector<std::int32_t> ids(kWidth);
   std::iota(ids.begin(), ids.end(), 0);
   for (const Floats& input : {x, noise(kDepth), noise(kDepth, 1e-25f)}) {
     ProductRow row{input.data(), nullptr, zeros.data(), dense.data()};
-    const Patch patch{&row, 1, 0, layer.matrix().panels, false, scratch.data()};
-    kernels.linear(layer.matrix(), Function::Copy, patch);
-    kernels.rescore(weight.data(), kDepth, false, input.data(), ids.data(), kWidth, exact.data());
+    const Patch patch{&row, 1, 0, layer.panels, false, scratch.data()};
+    kernels.linear(layer, Function::Copy, patch);
+    check_close(dense, tolerance_of(format) * 3, "a row-major layer",
+                [&](Index i) { return dot(&weight[i * kDepth], input.data(), kDepth); });
+    kernels.rescore(layer, input.data(), ids.data(), kWidth, exact.data());
     check(exact == dense, "rescoring gives the dense layer's bits");
-    const auto* words = reinterpret_cast<const std::uint32_t*>(weight.data());
-    row.out = exact.data();
-    kernels.linear({Format::RowMajor, words, nullptr, kWidth, kDepth, kDepth, patch.last}, Function::Copy,
-                   patch);
-    check(exact == dense, "an unpacked layer gives the packed one's bits");
     row.out = bounds.data();
     for (int planes : {1, 2}) {
       kernels.upper_bounds(screen->bounds(), planes, patch);
@@ -229,7 +226,7 @@ void test_kernels(const Kernels& kernels) {
     }
   }
   for (Index n : {1, 3, 8, 17, 67, 261}) test_vectors(kernels, n);
-  test_screen(kernels);
+  for (Format format : {Format::Float32, Format::Bfloat16}) test_screen(kernels, format);
 }
 
 }  // namespace bigru::selftest

@@ -23,7 +23,9 @@ enum class Format {
   Int8,
   Bfloat16Dot,    // the inputs are rounded to bfloat16 too
   Bfloat16Pairs,  // the same, by the processor's instruction for pairs of products
-  RowMajor,       // float32 [width][depth], not packed: a layer that screening reads row by row
+  // Not packed but [width][groups], for a layer that screening reads row by row:
+  RowMajor,
+  RowMajorBfloat16,
 };
 
 // Weights as `words[panels][groups][3][lanes]`. A word holds 1, 2 or 4 consecutive weights of one output.
@@ -144,10 +146,8 @@ struct Kernels {
   void (*convolve_depthwise)(const Filter& filter, const Patch& patch);
   // Writes values that `linear` cannot exceed, or NaN. Activations get 8 bits a plane (1 or 2 planes).
   void (*upper_bounds)(const Bounds& bounds, int planes, const Patch& patch);
-  // sums[i] = row ids[i] of weight [.., depth] times x, with the very roundings of `linear`: on a float32
-  // matrix, or if `as_bfloat16` on a Format::Bfloat16 one.
-  void (*rescore)(const float* weight, Index depth, bool as_bfloat16, const float* x, const std::int32_t* ids,
-                  Index count, float* sums);
+  // sums[i] = row ids[i] of a row-major matrix times x, with the very roundings of `linear`.
+  void (*rescore)(const Matrix& weight, const float* x, const std::int32_t* ids, Index count, float* sums);
 
   // `operands` is the result, which may be one of the others, and then those that the function takes.
   void (*map)(Function function, Index vectors, Index width, const Block* operands);

@@ -1,6 +1,7 @@
 // The linear layer.
 #pragma once
 
+#include "cpu/kernels/dots.h"
 #include "cpu/kernels/product.h"
 #include "cpu/kernels/vectors.h"
 
@@ -12,30 +13,50 @@ BIGRU_INLINE Vec activate(Function activation, Vec x) {
   return activation == Function::Relu ? relu(x) : activation == Function::Tanh ? tanh(x) : sigmoid(x);
 }
 
+// Calls body(activate), so that its loops need not ask which of the two cheap activations they have.
+template <class Body>
+BIGRU_INLINE void with_activation(Function activation, Body body) {
+  if (activation == Function::Copy) return body([](Vec x) { return x; });
+  if (activation == Function::Relu) return body([](Vec x) { return relu(x); });
+  body([=](Vec x) __attribute__((always_inline)) { return activate(activation, x); });
+}
+
 // Stores value(row, vector, column, addend) for each vector of these panels of a linear layer.
 template <class Value>
 BIGRU_INLINE void finish_panels(const Patch& patch, Index panel, Index panels, Index width, Value value) {
   const Index start = panel * kPanel, columns = lesser<Index>(panels * kPanel, width - start);
-  for (Index r = 0; r < patch.count; ++r) {
-    const float* addend = patch.rows[r].addend + start;
-    float* out = patch.rows[r].out + start;
-    const auto finish = [&](Index vector, Index left) __attribute__((always_inline)) {
-      const Index i = vector * kLanes;
-      store_first(out + i, left, value(r, vector, start + i, load_first(addend + i, left)));
+  const ProductRow* rows = patch.rows;
+  for (Index r = 0, count = patch.count; r < count; ++r) {
+    const float* addend = rows[r].addend + start;
+    float* out = rows[r].out + start;
+    const auto finish = [&](Index i, Index left) __attribute__((always_inline)) {
+      store_first(out + i, left, value(r, i / kLanes, start + i, load_first(addend + i, left)));
     };
     if (columns == kPanel) {
       // Dozens of rows are more streams than the processor's own prefetcher follows.
-      BIGRU_UNROLL for (int byte = 0; byte < 4 * kPanel; byte += 64)
-          __builtin_prefetch(out + kPanel + byte / 4, 1);
-      BIGRU_UNROLL for (int vector = 0; vector < 3; ++vector) finish(vector, kLanes);
+      BIGRU_UNROLL for (int i = 0; i < kPanel; i += 16) __builtin_prefetch(out + kPanel + i, 1);
+      BIGRU_UNROLL for (int i = 0; i < kPanel; i += kLanes) finish(i, kLanes);
     } else {
-      for (Index vector = 0; vector * kLanes < columns; ++vector) finish(vector, columns - vector * kLanes);
+      each_vector(columns, finish);
     }
   }
 }
 
+inline void linear_by_dots(const Matrix& weight, Function activation, const Patch& patch) {
+  const Index last = lesser(patch.last * kPanel, weight.width);
+  const auto finish = [&](Index r, Index start, Vec sums) {
+    const Vec addend = load_first(patch.rows[r].addend + start, last - start);
+    store_first(patch.rows[r].out + start, last - start, activate(activation, sums + addend));
+  };
+  with_weight_type(weight, [&](auto type) {
+    each_dot<decltype(type)>(
+        weight, patch.rows, patch.count, patch.first * kPanel, last, [](Index i) { return i; }, finish);
+  });
+}
+
 // Each panel meets all the rows while it is in the cache.
 void linear(const Matrix& weight, Function activation, const Patch& patch) {
+  if (weight.format >= Format::RowMajor) return linear_by_dots(weight, activation, patch);
   Factor x[kMaxPatchRows];
   char* scratch = static_cast<char*>(patch.scratch);
   prepare(weight, patch, &ProductRow::x, scratch, x);
@@ -44,10 +65,11 @@ void linear(const Matrix& weight, Function activation, const Patch& patch) {
     Vec sums[3 * kMaxPatchRows];
     const Index pitch = 3 * panels;
     product.multiply(panel, panels, {sums, pitch});
-    finish_panels(patch, panel, panels, weight.width,
-                  [&](Index r, Index vector, Index, Vec addend) __attribute__((always_inline)) {
-                    return activate(activation, sums[r * pitch + vector] + addend);
-                  });
+    with_activation(activation, [&](auto apply) __attribute__((always_inline)) {
+      finish_panels(patch, panel, panels, weight.width,
+                    [&sums, pitch, apply](Index r, Index vector, Index, Vec addend)
+                        __attribute__((always_inline)) { return apply(sums[r * pitch + vector] + addend); });
+    });
   });
 }
 

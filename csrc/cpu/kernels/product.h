@@ -65,17 +65,16 @@ class Product {
       taller_ = total % tiles_;
     }
     // A tile of four rows takes all of AVX2's registers, and has none left to decode bfloat16 with.
-    const bool widens = kTileRows == 4 && format_ == Format::Bfloat16 && count >= kTileRows;
-    unpacks_ = widens || format_ == Format::RowMajor;
-    tile_panels_ = unpacks_ ? 1 : most_panels(count);
-    ahead_step_ = ((widens ? 2 : 4) * kPanel + tiles_ - 1) / tiles_;
-    // Short tiles outrun the second-level cache, so they all share a strip that stays in the first.
-    const bool in_strips =
-        kTileRows < 8 && tiles_ > 1 && format_ != Format::Int8 && m.groups > 3 * kStripGroups / 2;
-    strip_groups_ = widens      ? kStripGroups / 2
-                    : unpacks_  ? kStripGroups
-                    : in_strips ? m.groups / (m.groups / kStripGroups) + 1
-                                : m.groups;
+    widens_ = kTileRows == 4 && format_ == Format::Bfloat16 && count >= kTileRows;
+    tile_panels_ = most_panels(count);
+    ahead_step_ = ((widens_ ? 2 : 4) * kPanel + tiles_ - 1) / tiles_;
+    const bool in_strips = tiles_ > 1 && format_ != Format::Int8 && m.groups > 3 * kStripGroups / 2;
+    strip_groups_ = m.groups;
+    if (widens_) {
+      strip_groups_ = kStripGroups / 2;
+    } else if (in_strips) {
+      strip_groups_ = m.groups / (m.groups / kStripGroups) + 1;
+    }
   }
 
   // The most panels that multiply() takes.
@@ -89,8 +88,8 @@ class Product {
       const auto ahead = reinterpret_cast<std::uintptr_t>(words + (last - first) * kPanel);
       Strip strip{format_,    words,    panel, first,      last, sums.adds || first,
                   sums.pitch, offsets_, ahead, ahead_step_};
-      if (unpacks_) {
-        run_unpacked(strip, sums.first);
+      if (kTileRows == 4 && widens_) {
+        run_widened(strip, sums.first);
       } else {
         run_tiles(strip, static_cast<int>(panels), sums.first);
       }
@@ -106,7 +105,9 @@ class Product {
   }
 
  private:
-  static constexpr Index kStripGroups = 16384 / (4 * kPanel) / 16 * 16;
+  // All the tiles share a strip of weights. Short tiles would outrun the second-level cache, so their strip
+  // fits the first.
+  static constexpr Index kStripGroups = (kTileRows < 8 ? 16384 : 73728) / (4 * kPanel);
 
   BIGRU_INLINE void run_tiles(Strip& strip, int panels, Vec* sums) const {
     const int columns = static_cast<int>(lesser<Index>(3, vectors_ - 3 * strip.panel));
@@ -123,22 +124,9 @@ class Product {
     }
   }
 
-  // Turns one panel's strip into packed float32, once for all the tiles.
-  __attribute__((noinline)) void run_unpacked(Strip& strip, Vec* sums) const {
+  // Turns one panel's strip of bfloat16 into float32, once for all the tiles.
+  __attribute__((noinline)) void run_widened(Strip& strip, Vec* sums) const {
     alignas(64) float floats[kStripGroups * kPanel];
-    if (format_ == Format::RowMajor) {
-      transpose(strip, floats);
-    } else {
-      widen(strip, floats);
-      strip.first *= 2;
-      strip.last = lesser(2 * strip.last, m_.depth);
-    }
-    strip.format = Format::Float32;
-    strip.words = reinterpret_cast<const std::uint32_t*>(floats);
-    run_tiles(strip, 1, sums);
-  }
-
-  static BIGRU_INLINE void widen(const Strip& strip, float* floats) {
     for (Index group = 0; group < strip.last - strip.first; ++group) {
       BIGRU_UNROLL for (int i = 0; i < kPanel; i += kLanes) {
         const Words pairs = load<Words>(strip.words + group * kPanel + i);
@@ -146,28 +134,11 @@ class Product {
         store(floats + (2 * group + 1) * kPanel + i, later_of(pairs));
       }
     }
-  }
-
-  // Meanwhile it fetches its share of the next panel in order, which dozens of short streams would not do.
-  BIGRU_INLINE void transpose(const Strip& strip, float* floats) const {
-    const float* weight = reinterpret_cast<const float*>(m_.words);
-    auto ahead = reinterpret_cast<std::uintptr_t>(strip.words) + 4 * kPanel * m_.depth;
-    for (int vector = 0; vector < 3; ++vector) {
-      const float* rows[kLanes];
-      for (int lane = 0; lane < kLanes; ++lane)
-        rows[lane] = weight + lesser(strip.panel * kPanel + vector * kLanes + lane, m_.width - 1) * m_.depth;
-      float* to = floats + vector * kLanes;
-      Index k = strip.first;
-      for (; k + 4 <= strip.last; k += 4, to += 4 * kPanel) {
-        BIGRU_UNROLL for (int i = 0; i < kLanes; i += 4, ahead += 64)
-            __builtin_prefetch(reinterpret_cast<void*>(ahead), 0, 2);
-        Vec columns[4];
-        load_transposed(rows, k, columns);
-        BIGRU_UNROLL for (int j = 0; j < 4; ++j) store(to + j * kPanel, columns[j]);
-      }
-      for (; k < strip.last; ++k, to += kPanel)
-        for (int lane = 0; lane < kLanes; ++lane) to[lane] = rows[lane][k];
-    }
+    strip.format = Format::Float32;
+    strip.words = reinterpret_cast<const std::uint32_t*>(floats);
+    strip.first *= 2;
+    strip.last = lesser(2 * strip.last, m_.depth);
+    run_tiles(strip, 1, sums);
   }
 
   const Matrix& m_;
@@ -177,7 +148,7 @@ class Product {
   Format format_;
   int tiles_, height_, taller_;  // the first `taller_` tiles have one row more
   int tile_panels_;
-  bool unpacks_;
+  bool widens_;
   std::uintptr_t ahead_step_;
   Index strip_groups_;
 };

@@ -31,45 +31,100 @@ BIGRU_INLINE void each_block(const Blocks& blocks, Body body) {
     body(blocks.rows[r], rest, blocks.width - rest, r * blocks.pitch + kGates * whole);
 }
 
-// The new state, from the sums of the recurrent product, which are overwritten. Only a GRU has to keep those
-// of the input's product apart, in `fed`. Two short passes overlap better than one long chain of divisions.
+// A cell's arithmetic for one block of units is in two halves, between which it holds two vectors.
+struct Halfway {
+  Vec value;  // the memory of an LSTM; otherwise the new state before its activation
+  Vec gate;   // the GRU's update gate, or the LSTM's output gate before its sigmoid
+};
+
+// From the sums of the recurrent product. Only a GRU has to keep those of the input's product apart, in
+// `fed`.
+template <Cell kCell, bool kFed>
+BIGRU_INLINE Halfway open_gates(const ProductRow& row, const float* bias, Index width, Index unit,
+                                Index units, const Vec* own, const Vec* fed) {
+  constexpr int kGates = gate_count(kCell);
+  Vec given[kGates], mine[kGates];
+  BIGRU_UNROLL for (int gate = 0; gate < kGates; ++gate) {
+    given[gate] = load_first(row.addend + gate * width + unit, units);
+    if constexpr (kFed) given[gate] += fed[gate];
+    mine[gate] = own[gate] + load_first(bias + gate * width + unit, units);
+  }
+  if constexpr (kCell == Cell::Gru) {
+    return {mul_add(sigmoid(given[0] + mine[0]), mine[2], given[2]), sigmoid(given[1] + mine[1])};
+  } else if constexpr (kCell == Cell::Lstm) {
+    const Vec kept = load_first(row.memory + unit, units) / sigmoid_divisor(given[1] + mine[1]);
+    return {kept + gated_tanh(given[0] + mine[0], given[2] + mine[2]), given[3] + mine[3]};
+  } else {
+    return {given[0] + mine[0], Vec{}};
+  }
+}
+
+template <Cell kCell>
+BIGRU_INLINE void store_state(const ProductRow& row, Index unit, Index units, Halfway halfway) {
+  const auto [value, gate] = halfway;
+  if constexpr (kCell == Cell::Gru) {
+    const Vec fresh = tanh(value), old = load_first(row.hidden + unit, units);
+    store_first(row.out + unit, units, mul_add(gate, old - fresh, fresh));
+  } else if constexpr (kCell == Cell::Lstm) {
+    store_first(row.memory_out + unit, units, value);
+    store_first(row.out + unit, units, gated_tanh(gate, value));
+  } else {
+    store_first(row.out + unit, units, kCell == Cell::Tanh ? tanh(value) : relu(value));
+  }
+}
+
+// Overwrites the sums. Two short passes overlap better than one long chain of dependent divisions.
 template <Cell kCell, bool kFed>
 __attribute__((noinline)) void finish_cells(const Blocks blocks, const float* bias, Vec* own,
                                             const Vec* fed) {
   constexpr int kGates = gate_count(kCell);
-  const Index width = blocks.width;
+  each_block<kGates>(blocks, [&](const ProductRow& row, Index unit, Index units,
+                                 Index at) __attribute__((always_inline)) {
+    const Halfway halfway = open_gates<kCell, kFed>(row, bias, blocks.width, unit, units, own + at, fed + at);
+    if constexpr (kGates == 1) return store_state<kCell>(row, unit, units, halfway);
+    own[at] = halfway.value;
+    own[at + 1] = halfway.gate;
+  });
+  if constexpr (kGates == 1) return;
   each_block<kGates>(
       blocks, [&](const ProductRow& row, Index unit, Index units, Index at) __attribute__((always_inline)) {
-        Vec given[kGates], mine[kGates];
-        BIGRU_UNROLL for (int gate = 0; gate < kGates; ++gate) {
-          given[gate] = load_first(row.addend + gate * width + unit, units);
-          if constexpr (kFed) given[gate] += fed[at + gate];
-          mine[gate] = own[at + gate] + load_first(bias + gate * width + unit, units);
-        }
-        if constexpr (kCell == Cell::Gru) {
-          own[at] = mul_add(sigmoid(given[0] + mine[0]), mine[2], given[2]);
-          own[at + 1] = sigmoid(given[1] + mine[1]);
-        } else if constexpr (kCell == Cell::Lstm) {
-          const Vec admitted = sigmoid(given[0] + mine[0]) * tanh(given[2] + mine[2]);
-          own[at] = mul_add(sigmoid(given[1] + mine[1]), load_first(row.memory + unit, units), admitted);
-          own[at + 1] = given[3] + mine[3];
-        } else {
-          const Vec sum = given[0] + mine[0];
-          store_first(row.out + unit, units, kCell == Cell::Tanh ? tanh(sum) : relu(sum));
-        }
+        store_state<kCell>(row, unit, units, {own[at], own[at + 1]});
       });
-  if constexpr (kGates > 1) {
-    each_block<kGates>(
-        blocks, [&](const ProductRow& row, Index unit, Index units, Index at) __attribute__((always_inline)) {
-          const Vec squashed = tanh(own[at]);
-          if constexpr (kCell == Cell::Gru) {
-            const Vec old = load_first(row.hidden + unit, units);
-            store_first(row.out + unit, units, mul_add(own[at + 1], old - squashed, squashed));
-          } else {
-            store_first(row.memory_out + unit, units, own[at]);
-            store_first(row.out + unit, units, sigmoid(own[at + 1]) * squashed);
-          }
-        });
+}
+
+// Successive steps of a float32 layer so small that all its sums fit the registers. Such a step is one chain
+// of latencies, which nothing else may lengthen. The bits are those of the general way.
+template <Cell kCell, int kBlocks>
+__attribute__((noinline)) void small_steps(const RecurrentLayer& layer, const Patch& patch) {
+  constexpr int kGates = gate_count(kCell), kVectors = kGates * kBlocks;
+  const Matrix m = *layer.recurrent;
+  const float* bias = layer.bias;
+  for (const ProductRow* each = patch.rows; each < patch.rows + patch.count; ++each) {
+    const ProductRow row = *each;
+    Vec sums[kVectors] = {};
+    const std::uint32_t* group = m.words;
+    for (Index k = 0; k < m.depth; ++k, group += kPanel) {
+      const Vec x = splat(row.hidden[k]);
+      BIGRU_UNROLL for (int v = 0; v < kVectors; ++v) sums[v] =
+          mul_add(Vec(weight_word(m, group, v)), x, sums[v]);
+    }
+    const auto units = [&](int block) { return block + 1 < kBlocks ? kLanes : m.width - block * kLanes; };
+    Halfway halfway[kBlocks];
+    BIGRU_UNROLL for (int b = 0; b < kBlocks; ++b) halfway[b] =
+        open_gates<kCell, false>(row, bias, m.width, b * kLanes, units(b), sums + b * kGates, sums);
+    BIGRU_UNROLL for (int b = 0; b < kBlocks; ++b) store_state<kCell>(row, b * kLanes, units(b), halfway[b]);
+  }
+}
+
+// Returns whether the layer is small enough.
+template <Cell kCell, int kBlocks = 1>
+BIGRU_INLINE bool try_small_steps(const RecurrentLayer& layer, const Patch& patch) {
+  if constexpr (kBlocks > 4 || kBlocks * gate_count(kCell) > 12) {
+    return false;
+  } else {
+    if (patch.last != kBlocks) return try_small_steps<kCell, kBlocks + 1>(layer, patch);
+    small_steps<kCell, kBlocks>(layer, patch);
+    return true;
   }
 }
 
@@ -129,7 +184,7 @@ struct CellKernel {
     const Blocks blocks{patch.rows, patch.count, first, last, width, pitch};
     Vec* sums = own + first * kGates % 3;
     if (kKeepsApart && fed_product) return finish_cells<kCell, kKeepsApart>(blocks, layer.bias, sums, fed);
-    finish_cells<kCell, false>(blocks, layer.bias, sums, nullptr);
+    finish_cells<kCell, false>(blocks, layer.bias, sums, sums);
   }
 
   // One step of all the patch's blocks, `grains` grains at a time.
@@ -158,6 +213,7 @@ struct CellKernel {
 
   static void steps(const RecurrentLayer& layer, const Patch& patch) {
     const Matrix& recurrent = *layer.recurrent;
+    if (recurrent.format == Format::Float32 && try_small_steps<kCell>(layer, patch)) return;
     Factor hidden;
     const Product product(recurrent, &hidden, 1);
     Patch one = patch;

@@ -39,55 +39,18 @@ void upper_bounds(const Bounds& bounds, int planes, const Patch& patch) {
   });
 }
 
-constexpr int kRescoredRows = 16;
-
-// Rescores up to kRows rows, each in a lane of its own. Meanwhile it fetches the rows that come next, one
-// after another: they are scattered, and each would otherwise be waited for.
-template <int kRows, bool kRounds>
-BIGRU_INLINE void rescore_together(const float* weight, Index depth, const float* x, const std::int32_t* ids,
-                                   Index count, float* sums) {
-  constexpr int kChains = kRows / kLanes;
-  const auto row_of = [&](Index i) { return weight + ids[lesser(i, count - 1)] * depth; };
-  const auto as_layer = [](Vec w) { return kRounds ? nearest_bfloat16(w) : w; };
-  const float* row[kRows];
-  for (int r = 0; r < kRows; ++r) row[r] = row_of(r);
-  Vec sum[kChains] = {};
-  Index k = 0, coming = kRows, fetched = 0;
-  for (const float* next = row_of(coming); k + 4 <= depth; k += 4) {
-    if (coming < count) {
-      BIGRU_UNROLL for (int i = 0; i < 4 * kRows; i += 16) __builtin_prefetch(next + fetched + i);
-      if ((fetched += 4 * kRows) >= depth) fetched = 0, next = row_of(++coming);
-    }
-    BIGRU_UNROLL for (int c = 0; c < kChains; ++c) {
-      Vec columns[4];
-      load_transposed(row + c * kLanes, k, columns);
-      BIGRU_UNROLL for (int j = 0; j < 4; ++j) sum[c] =
-          mul_add(as_layer(columns[j]), splat(x[k + j]), sum[c]);
-    }
-  }
-  float chains[kRows];
-  BIGRU_UNROLL for (int c = 0; c < kChains; ++c) store(chains + c * kLanes, sum[c]);
-  for (int r = 0; r < lesser<Index>(kRows, count); ++r) {
-    for (Index j = k; j < depth; ++j) chains[r] = mul_add(as_layer(splat(row[r][j]))[0], x[j], chains[r]);
-    sums[r] = chains[r];
-  }
-}
-
-template <bool kRounds>
-void rescore_all(const float* weight, Index depth, const float* x, const std::int32_t* ids, Index count,
-                 float* sums) {
-  for (Index r = 0; r < lesser<Index>(kRescoredRows, count); ++r)
-    for (Index k = 0; k < depth; k += 16) __builtin_prefetch(weight + ids[r] * depth + k);
-  Index first = 0;
-  for (; count - first > kLanes; first += kRescoredRows)
-    rescore_together<kRescoredRows, kRounds>(weight, depth, x, ids + first, count - first, sums + first);
-  if (first < count)
-    rescore_together<kLanes, kRounds>(weight, depth, x, ids + first, count - first, sums + first);
-}
-
-void rescore(const float* weight, Index depth, bool as_bfloat16, const float* x, const std::int32_t* ids,
-             Index count, float* sums) {
-  (as_bfloat16 ? rescore_all<true> : rescore_all<false>)(weight, depth, x, ids, count, sums);
+void rescore(const Matrix& weight, const float* x, const std::int32_t* ids, Index count, float* sums) {
+  // The rows are scattered. Later ones are fetched while earlier ones are multiplied.
+  for (Index i = 0; i < lesser<Index>(16, count); ++i)
+    for (Index k = 0; k < weight.groups; k += 16)
+      __builtin_prefetch(weight.words + ids[i] * weight.groups + k, 0, 2);
+  ProductRow input;
+  input.x = x;
+  with_weight_type(weight, [&](auto type) {
+    each_dot<decltype(type)>(
+        weight, &input, 1, 0, count, [&](Index i) { return ids[i]; },
+        [&](Index, Index start, Vec values) { store_first(sums + start, count - start, values); });
+  });
 }
 
 }  // namespace

@@ -15,6 +15,7 @@
 
 #define BIGRU_INLINE inline __attribute__((always_inline))
 #define BIGRU_UNROLL _Pragma("GCC unroll 16")
+#define BIGRU_UNROLL_TWICE _Pragma("GCC unroll 2")
 
 namespace bigru {
 namespace {
@@ -66,7 +67,11 @@ BIGRU_INLINE T load(const void* from) {
   return value;
 }
 
-BIGRU_INLINE void store(float* to, Vec value) { __builtin_memcpy(to, &value, sizeof value); }
+// Not by memcpy, which may alias anything, so that every size and pointer would be loaded again after it.
+BIGRU_INLINE void store(float* to, Vec value) {
+  typedef float Unaligned __attribute__((vector_size(4 * kLanes), aligned(4)));
+  *reinterpret_cast<Unaligned*>(to) = value;
+}
 
 #if defined(__AVX2__) && !defined(__AVX512F__)
 BIGRU_INLINE Ints first_lanes(Index n) { return Ints{0, 1, 2, 3, 4, 5, 6, 7} < static_cast<int>(n); }

@@ -30,12 +30,13 @@ struct Strip {
   std::uintptr_t ahead_step;
 };
 
+// One group of a vector, counted from the first vector of the panel that `group` lies in.
+BIGRU_INLINE Words weight_word(const Matrix& m, const std::uint32_t* group, int vector) {
+  return load<Words>(group + vector / 3 * m.groups * kPanel + vector % 3 * kLanes);
+}
+
 template <int Rows, int Columns>
 struct Tile {
-  static BIGRU_INLINE Words word(const Matrix& m, const std::uint32_t* group, int column) {
-    return load<Words>(group + column / 3 * m.groups * kPanel + column % 3 * kLanes);
-  }
-
   // Tiles of few rows run at the speed of their own loads, and have none to spare.
   static BIGRU_INLINE void fetch_ahead(const Strip& strip, std::uintptr_t& ahead) {
     if constexpr (Rows >= 3) __builtin_prefetch(reinterpret_cast<void*>(ahead += strip.ahead_step), 0, 2);
@@ -48,7 +49,7 @@ struct Tile {
     constexpr int kHeld = lesser(Columns, 3);
     BIGRU_UNROLL for (int p = 0; p < Columns; p += kHeld) {
       Vec w[kHeld];
-      BIGRU_UNROLL for (int c = 0; c < kHeld; ++c) w[c] = decode(word(m, group, p + c));
+      BIGRU_UNROLL for (int c = 0; c < kHeld; ++c) w[c] = decode(weight_word(m, group, p + c));
       BIGRU_UNROLL for (int r = 0; r < Rows; ++r) {
         BIGRU_UNROLL for (int c = 0; c < kHeld; ++c) sum[r][p + c] = add(sum[r][p + c], w[c], x[r] + k);
       }
@@ -88,7 +89,7 @@ struct Tile {
       }
       if (end % 2) add_products(m, group, x, end - 1, sum, earlier, add_float);
     } else {
-      for (Index k = strip.first; k < strip.last; ++k, group += kPanel) {
+      BIGRU_UNROLL_TWICE for (Index k = strip.first; k < strip.last; ++k, group += kPanel) {
         if constexpr (kFormat == Format::Bfloat16Pairs) {
           add_products(m, group, x, k, sum, as_stored, add_pair);
         } else {

@@ -21,16 +21,21 @@ struct Exponential {
   BIGRU_INLINE Vec scale() const { return Vec(Words(shifted_n) << 23); }
 };
 
+// For r within ln 2 / 2 of zero.
+BIGRU_INLINE Vec small_expm1(Vec r) {
+  // A minimax fit of (expm1(r) - r) / r^2, which leaves expm1 a relative error of 1.4e-8.
+  const Vec square = r * r, low = mul_add(r, splat(0.166665432f), splat(0.499999981f));
+  const Vec high =
+      mul_add(square, splat(0.00138825101f), mul_add(r, splat(0.00836658034f), splat(0.0416672018f)));
+  return mul_add(mul_add(high, square, low), square, r);
+}
+
 BIGRU_INLINE Exponential split_exponential(Vec x) {
   const Vec shifted_n = mul_add(x, splat(1.44269504f), splat(kBiasedRounder));
   const Vec n = shifted_n - kBiasedRounder;
   // ln 2 in two parts, the first so short that its product with n is exact.
   const Vec r = mul_add(n, splat(-1.42860682e-6f), mul_add(n, splat(-0.693145751953125f), x));
-  // A minimax fit of (expm1(r) - r) / r^2, which leaves expm1 a relative error of 1.4e-8.
-  const Vec square = r * r, low = mul_add(r, splat(0.166665432f), splat(0.499999981f));
-  const Vec high =
-      mul_add(square, splat(0.00138825101f), mul_add(r, splat(0.00836658034f), splat(0.0416672018f)));
-  return {shifted_n, mul_add(mul_add(high, square, low), square, r)};
+  return {shifted_n, small_expm1(r)};
 }
 
 BIGRU_INLINE Vec exp(Vec x) {
@@ -57,6 +62,26 @@ BIGRU_INLINE Vec tanh(Vec x) {
   const Exponential e = split_exponential(size + size);
   const Vec expm1 = mul_add(e.scale(), e.fraction, e.scale() - 1.0f);
   return Vec(Words(expm1 / (expm1 + 2.0f)) | (Words(x) & 0x80000000u));
+}
+
+// The next three are for an LSTM, whose five activations would otherwise take as long as a small layer's
+// product. With fused multiply-adds one part of ln 2 will do, since exp's error counts only where x is small.
+BIGRU_INLINE Exponential split_small_exponential(Vec x) {
+  const Vec shifted_n = mul_add(x, splat(1.44269504f), splat(kBiasedRounder));
+  return {shifted_n, small_expm1(mul_add(shifted_n - kBiasedRounder, splat(-0.693147181f), x))};
+}
+
+// 1 / sigmoid(x)
+BIGRU_INLINE Vec sigmoid_divisor(Vec x) {
+  const Exponential e = split_small_exponential(lesser(greater(-x, splat(-80.0f)), splat(88.0f)));
+  return mul_add(e.fraction, e.scale(), e.scale() + 1.0f);
+}
+
+// sigmoid(gate) * tanh(x), with one division.
+BIGRU_INLINE Vec gated_tanh(Vec gate, Vec x) {
+  const Exponential e = split_small_exponential(lesser(greater(x + x, splat(-20.0f)), splat(20.0f)));
+  const Vec expm1 = mul_add(e.scale(), e.fraction, e.scale() - 1.0f);
+  return expm1 / ((expm1 + 2.0f) * sigmoid_divisor(gate));
 }
 
 BIGRU_INLINE Vec relu(Vec x) { return greater(x, Vec{}); }
