@@ -50,7 +50,8 @@ struct Workspace {
   Storage<float> unprojected;  // of each sequence and direction
   std::vector<Image> images;
   std::vector<Index> symbols, window_offsets;
-  ScreenPolicy screening;
+  ScreenPolicy screening, top_screening;  // for the logits, and for Op::TopLinear
+  unsigned top_sweeps = 0;                // they alternate, to begin with what the last one left in the cache
 
   // Gives back what an unusually large request needed.
   void trim();

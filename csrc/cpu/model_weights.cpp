@@ -27,7 +27,8 @@ Weights ModelWeights::plan(const Program& program, const Instruction& instructio
   const auto matrices = [&](int which, Index parts, int gates, Format format) {
     return plan_matrices(program, {constants[which], parts, gates, format}, weights);
   };
-  if (instruction.op == Op::Linear) {
+  if (instruction.op == Op::Linear || instruction.op == Op::TopLinear) {
+    screened |= instruction.op == Op::TopLinear && Screen::pays(instruction.argument, shape[0]);
     weights.screen = screened ? screen_of(program, constants[0]) : nullptr;
     weights.main = weights.screen ? std::vector{&weights.screen->dense()} : matrices(0, 1, 1, format_);
     if (weights.screen) weights.bytes = weights.screen->dense_bytes();

@@ -65,6 +65,34 @@ void multiply(Executor& executor, const Outputs& outputs, bool backwards, const 
   }
 }
 
+// Puts upper bounds in the place of the results of the workspace's product rows.
+void bound(Executor& executor, const Bounds& bounds, int planes, bool backwards) {
+  const Outputs outputs{bounds.centred.panels, 1, weight_count(bounds.centred, executor.kernels) / 4, true};
+  multiply(executor, outputs, backwards,
+           [kernel = executor.kernels.upper_bounds, &bounds, planes](const Patch& patch) {
+             kernel(bounds, planes, patch);
+           });
+}
+
+// Computes the k largest results of each of the workspace's product rows, unless screening has not paid
+// lately.
+bool screen_best(Executor& executor, const Screen& screen, Index k) {
+  Workspace& workspace = *executor.workspace;
+  const Index count = std::ssize(workspace.product_rows), width = screen.dense().width;
+  const int planes = count ? workspace.top_screening.next_planes() : 0;
+  if (!planes) return false;
+  bound(executor, screen.bounds(), planes, workspace.top_sweeps++ % 2);
+  const std::span<Sampler> samplers = executor.samplers();
+  for (Sampler& sampler : samplers) sampler.reserve(executor.kernels, width);
+  std::atomic<Index> rescored = 0;
+  executor.pool.split(count, Sampler::kWorkPerLogit * width, [&](int slice, Index begin, Index end) {
+    for (Index i = begin; i < end; ++i)
+      rescored += screen.settle_best(samplers[slice], workspace.product_rows[i], k);
+  });
+  workspace.top_screening.observe(static_cast<double>(rescored) / static_cast<double>(count * width));
+  return true;
+}
+
 // Adds make_row(each operand's vector, table) for each vector of each live row, and calls flush() whenever
 // enough have gathered. The instruction has at least kOperands operands.
 template <int kOperands, class MakeRow, class Flush>
@@ -105,16 +133,19 @@ void gather_rows(Workspace& workspace, const Instruction& instruction, Index pla
 void Executor::run_product(const Instruction& instruction, Index place, Rows rows) {
   const Weights& weights = engine.weights()[place];
   const Matrix& main = *weights.main[0];
-  if (instruction.op == Op::Linear) {
+  if (instruction.op == Op::Linear || instruction.op == Op::TopLinear) {
+    const bool is_top = instruction.op == Op::TopLinear;
+    const Function activation = is_top ? Function::Copy : Function(instruction.argument);
     const Outputs outputs{main.panels, 1, weight_count(main, kernels), rounds_inputs(main.format)};
-    const auto kernel = [linear = kernels.linear, &main, activation = Function(instruction.argument)](
-                            const Patch& patch) { linear(main, activation, patch); };
-    return gather_rows<3>(
-        *workspace, instruction, place, rows,
-        [](auto operand, const GateTable&) {
-          return ProductRow{operand(1), nullptr, operand(2), operand(0)};
-        },
-        [&] { multiply(*this, outputs, odd_step_, kernel); });
+    const auto make_row = [](auto operand, const GateTable&) {
+      return ProductRow{operand(1), nullptr, operand(2), operand(0)};
+    };
+    return gather_rows<3>(*workspace, instruction, place, rows, make_row, [&] {
+      if (is_top && weights.screen && screen_best(*this, *weights.screen, instruction.argument)) return;
+      multiply(*this, outputs, odd_step_, [linear = kernels.linear, &main, activation](const Patch& patch) {
+        linear(main, activation, patch);
+      });
+    });
   }
   const RecurrentLayer layer{Cell(instruction.argument), &main, weights.input, weights.bias};
   const Outputs outputs{ceil_div(main.width, kernels.lanes), layer.cell == Cell::Gru ? 1 : 3,
@@ -145,12 +176,7 @@ void Executor::bound_logits(Rows rows, int planes) {
       if (phase_of(*row) == phase && reach(*row, section.base + section.screened))
         workspace->product_rows.push_back(screened_row(*row));
     if (workspace->product_rows.empty()) continue;
-    const Bounds& bounds = engine.screen(phase)->bounds();
-    const Outputs outputs{bounds.centred.panels, 1, weight_count(bounds.centred, kernels) / 4, true};
-    multiply(*this, outputs, odd_step_,
-             [upper_bounds = kernels.upper_bounds, &bounds, planes](const Patch& patch) {
-               upper_bounds(bounds, planes, patch);
-             });
+    bound(*this, engine.screen(phase)->bounds(), planes, odd_step_);
   }
 }
 

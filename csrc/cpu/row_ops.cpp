@@ -102,19 +102,6 @@ struct RowOp {
     }
   }
 
-  // In float64, since pooling over a long sequence would lose digits.
-  [[gnu::noinline]] void column_sums(Block x, Index columns, float* out) const {
-    constexpr Index kChunk = 256;
-    for (Index start = 0; start < columns; start += kChunk) {
-      const Index n = std::min(kChunk, columns - start);
-      double sums[kChunk];
-      std::fill_n(sums, n, 0.0);
-      for (Index j = 0; j < views[1].width; ++j)
-        for (Index c = 0; c < n; ++c) sums[c] += x.data[j * x.step + start + c];
-      for (Index c = 0; c < n; ++c) out[start + c] = static_cast<float>(sums[c]);
-    }
-  }
-
   void reduce(Index begin, Index end) const {
     const View& x = views[1];
     const Reduction reduction = Reduction(instruction.argument);
@@ -126,7 +113,7 @@ struct RowOp {
         const bool largest = reduction == Reduction::Max || reduction == Reduction::Argmax;
         kernels.extremes(largest, reduction >= Reduction::Argmax, count, x.width, run, out);
       } else if (reduces_columns(x)) {
-        column_sums(run, count, out);
+        kernels.column_sums(run.data, run.step, x.width, count, out);
       } else {
         for (Index v = 0; v < count; ++v) out[v] = kernels.sum(run.data + v * run.stride, x.width);
       }

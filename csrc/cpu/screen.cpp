@@ -166,6 +166,26 @@ Draw Screen::draw(Sampler& sampler, const ProductRow& row, const Rules& rules, I
   return draw;
 }
 
+Index Screen::settle_best(Sampler& sampler, const ProductRow& row, Index k) const {
+  Candidates& chosen = sampler.spare[0];
+  const auto compute = [&](Index count) {
+    kernels_.rescore(dense_, row.x, chosen.ids.data(), count, chosen.values.data());
+    for (Index i = 0; i < count; ++i) chosen.values[i] += row.addend[chosen.ids[i]];
+  };
+  // The outputs with the k best bounds all reach `floor`, so one whose bound does not is out.
+  Index count = width_;
+  if (sampler.top(row.out, width_, k, false, chosen) == k) {
+    compute(k);
+    const float floor = *std::min_element(chosen.values.data(), chosen.values.data() + k);
+    count = kernels_.collect(row.out, width_, floor, INFINITY, chosen.ids.data());
+  } else {  // a bound is NaN, or nearly all are -inf
+    std::iota(chosen.ids.data(), chosen.ids.data() + width_, 0);
+  }
+  compute(count);
+  for (Index i = 0; i < count; ++i) row.out[chosen.ids[i]] = chosen.values[i];
+  return count - k;
+}
+
 int ScreenPolicy::next_planes() {
   constexpr Index kRetryAfter = 512;  // the inputs may have changed since the cheaper way lost
   if (++steps_ > kRetryAfter && planes_ != 1) change_to(planes_ == 0 ? 2 : 1);

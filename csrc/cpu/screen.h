@@ -23,10 +23,13 @@ class Screen {
   const Bounds& bounds() const { return bounds_; }
   Index bytes() const { return centred_.bytes() + error_.bytes() + norm_.bytes(); }
 
-  // Whether these settings draw among so few of the best tokens that screening can pay.
-  bool serves(const Settings& settings) const {
-    return settings.greedy() || (settings.top_k > 0 && settings.top_k <= width_ / 32);
-  }
+  // Whether k are so few of the outputs that screening can pay.
+  static bool pays(Index k, Index width) { return k > 0 && k <= width / 32; }
+  bool serves(const Settings& settings) const { return settings.greedy() || pays(settings.top_k, width_); }
+
+  // Turns the bounds in `row.out` into exact values wherever they could be among the k largest. Returns how
+  // many more than k that took.
+  Index settle_best(Sampler& sampler, const ProductRow& row, Index k) const;
 
   // What Sampler::draw gives on the float32 logits, from `row.out` as Kernels::upper_bounds left it.
   // Sets `extra` to the number of tokens rescored beyond the top k.

@@ -269,6 +269,14 @@ constexpr OpDefinition kLinear{Op::Linear, Runner::Product, 1,
                                         v[0].width == v.weight(0)[0] && v[1].width == v.weight(0)[1];
                                }};
 
+// [k] as Linear, but only each vector's k largest values are sure to be right. The others stay below those.
+constexpr OpDefinition kTopLinear{Op::TopLinear, Runner::Product, 1,
+                                  [](const Signature& s) {
+                                    return s.operands == 3 && s.weights.size() == 1 &&
+                                           s.weights[0].size() == 2 && s.argument >= 1;
+                                  },
+                                  kLinear.fit};
+
 // The widths of one direction of a recurrent layer, from its matrix [..., gates * units, hidden].
 struct CellWidths {
   CellWidths(Index argument, const std::vector<Index>& matrix)
@@ -352,11 +360,19 @@ constexpr OpDefinition kConvolution{
              windows.width == filters[0] * filters[4];
     }};
 
-constexpr OpDefinition kTable[] = {kExpose,     kCheck,   kGuard,     kBind,          kSize,
-                                   kIota,       kMap,     kGather,    kScatter,       kReduce,
-                                   kCumulative, kSoftmax, kLayerNorm, kMatmul,        kEnergy,
-                                   kHost,       kLoop,    kLoad,      kStore,         kTopK,
-                                   kFft,        kUniform, kLinear,    kRecurrentStep, kRecurrentSequence,
+constexpr OpDefinition kTable[] = {kExpose,        kCheck,
+                                   kGuard,         kBind,
+                                   kSize,          kIota,
+                                   kMap,           kGather,
+                                   kScatter,       kReduce,
+                                   kCumulative,    kSoftmax,
+                                   kLayerNorm,     kMatmul,
+                                   kEnergy,        kHost,
+                                   kLoop,          kLoad,
+                                   kStore,         kTopK,
+                                   kFft,           kUniform,
+                                   kLinear,        kTopLinear,
+                                   kRecurrentStep, kRecurrentSequence,
                                    kConvolution};
 
 static_assert(std::ranges::all_of(kTable,

@@ -40,7 +40,7 @@ struct Operand {
 enum class Op {
   Expose, Check, Guard, Bind, Size, Iota, Map, Gather, Scatter, Reduce, Cumulative, Softmax, LayerNorm, Matmul,
   Energy, Host, Loop, Load, Store, TopK, Fft, Uniform,
-  Linear, RecurrentStep, RecurrentSequence, Convolution,
+  Linear, TopLinear, RecurrentStep, RecurrentSequence, Convolution,
 };
 // clang-format on
 

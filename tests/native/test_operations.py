@@ -38,10 +38,11 @@ def test_elementwise_with_special_values(fn):
     check(forward_plan(inputs, ops.elementwise(*inputs, fn=fn)), grid, ordinary, tolerance=1e-6)
 
 
-@pytest.mark.parametrize("fn", ["exp", "tanh", "sigmoid"])
+@pytest.mark.parametrize("fn", ["exp", "tanh", "sigmoid", "expm1", "erf", "log", "log1p"])
 def test_transcendentals_are_within_four_ulp(fn):
     x, small = ops.given((N,), 0), np.geomspace(1e-30, 12, 40001)
     values = np.concatenate([np.linspace(-87, 88.7, 40001), small, -small]).astype("f4")
+    values = values[values > {"log": 0, "log1p": -1}.get(fn, -np.inf)]
     plan = forward_plan([x], ops.elementwise(x, fn=fn))
     expected = ReferenceRow(plan, values).outputs[0]
     errors = np.abs(run_forward(plan, values)[0][0] - expected) / np.spacing(np.abs(expected).astype("f4"))

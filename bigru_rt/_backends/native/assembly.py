@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections import defaultdict
+from dataclasses import replace
 from functools import partial, reduce
 
 import numpy as np
@@ -21,6 +22,23 @@ def _call_host(call: HostCall, operands: list[np.ndarray], symbols: list[int]) -
         return np.asarray(call(operands, symbols), np.float32, order="C")
     except Exception:  # the engine reports it as the row's fault
         return None
+
+
+def _overwritable(call: Call, last_use: dict[Buffer, Call]) -> Buffer | None:
+    """An operand that an elementwise call can overwrite, which keeps a chain of them in the cache."""
+    if call.op != Op.MAP or call.operands[0].buffer.space not in (Space.START, Space.STEP):
+        return None
+    out, *operands = call.operands
+    for buffer in (x.buffer for x in operands):
+        in_place = replace(out, buffer=buffer)
+        is_aligned = all(x.is_same_as(in_place) for x in operands if x.buffer is buffer)
+        if (
+            is_aligned
+            and last_use[buffer] is call
+            and (buffer.size, buffer.space) == (out.buffer.size, out.buffer.space)
+        ):
+            return buffer
+    return None
 
 
 class _Assembler:
@@ -98,6 +116,10 @@ class _Assembler:
             unit = calls[len(instructions) :][: 1 + first.argument] if first.op == Op.LOOP else [first]
             used = dict.fromkeys(x.buffer for call in unit for x in call.operands)
             scratch = [buffer for buffer in used if buffer.space in (Space.START, Space.STEP)]
+            spent = _overwritable(first, last_use)
+            if spent is not None and first.operands[0].buffer not in self._buffer_numbers:
+                self._buffer_numbers[first.operands[0].buffer] = self.number(spent)
+                scratch.remove(spent)
             for buffer in scratch:
                 if buffer not in self._buffer_numbers and free[buffer.size]:
                     self._buffer_numbers[buffer] = free[buffer.size].pop()

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 
 from ..._plan.graph import Plan, Step
 from ..._plan.sizes import product
-from .needs import factorable_attentions, layout_needs, results_of, tabled_gates
+from .needs import factorable_attentions, prospects_of, results_of
 from .operations import exp_of_twice
 from .program import Op, Role, Space
 from .sections import Call, SectionBuilder
@@ -54,7 +54,7 @@ def lower(plan: Plan) -> list[Lowered]:
         [Strided.filling(Buffer(product(slot.shape), space), slot.shape) for slot in plan.slots]
         for space in (Space.STATE, Space.NEXT)
     )
-    start = SectionBuilder(Space.START, layout_needs(plan), tabled_gates(plan))
+    start = SectionBuilder(Space.START, prospects_of(plan))
     start.tensors = {node: start.fresh(node.shape) for node in plan.inputs}
     start.emit(Op.EXPOSE, *(start.tensors[node] for node in plan.inputs), argument=Role.INPUTS)
     start.lower(plan.start_nodes)

@@ -6,9 +6,10 @@ import numpy as np
 
 from ..._plan.graph import Node, Plan, Step
 from .program import Role
-from .sections import LOWERINGS, Need
+from .sections import LOWERINGS, Need, Prospects
 
 _LARGEST_FACTORED_NORM = 32
+_WRITE_ANYWHERE = ("concat", "convolution", "elementwise", "linear")  # their results may have gaps
 
 
 def results_of(step: Step) -> dict[Role, Node]:
@@ -52,3 +53,48 @@ def layout_needs(plan: Plan) -> dict[Node, Need]:
             needs[operand] = max(need, needs.get(operand, need))
     exposed = [node for step in plan.steps for node in results_of(step).values()] or plan.outputs
     return needs | dict.fromkeys(exposed, Need.CONTIGUOUS)
+
+
+def _readers(plan: Plan) -> dict[Node, list[Node]]:
+    """Of each node that the outside does not read. A reader is listed once for each use."""
+    readers: dict[Node, list[Node]] = {}
+    for node in plan.nodes:
+        for x in node.inputs:
+            readers.setdefault(x, []).append(node)
+    exposed = {*plan.outputs, *(root for step in plan.steps for root in step.roots)}
+    return {node: found for node, found in readers.items() if node not in exposed}
+
+
+def _count_wanted(reader: Node) -> int | None:
+    """How many of each vector's largest values the reader looks at, if it needs no others."""
+    if reader.op == "topk" and reader["largest"] and isinstance(reader.shape[-1], int):
+        return reader.shape[-1] or None
+    return 1 if reader.op == "reduce" and reader["fn"] in ("max", "argmax") else None
+
+
+def top_counts(plan: Plan) -> dict[Node, int]:
+    """The linear layers of which only the largest few outputs are read, so that they can be screened."""
+    counts = {}
+    for node, readers in _readers(plan).items():
+        wanted = [_count_wanted(reader) for reader in readers]
+        if node.op == "linear" and node["activation"] == "none" and all(wanted):
+            counts[node] = max(filter(None, wanted))
+    return counts
+
+
+def joined_parts(plan: Plan) -> dict[Node, Node]:
+    """The nodes that can be computed inside the concat that is their one reader, such as a padded image."""
+    joined = {}
+    for node, (reader, *others) in _readers(plan).items():
+        if others or reader.op != "concat" or node.op not in _WRITE_ANYWHERE:
+            continue
+        alongside = (node in plan.varying) == (reader in plan.varying) and node.loops == reader.loops
+        # The concat's size must be known when the part is computed.
+        fixed = all(isinstance(x.shape[reader["axis"]], int) for x in reader.inputs if x is not node)
+        if alongside and fixed:
+            joined[node] = reader
+    return joined
+
+
+def prospects_of(plan: Plan) -> Prospects:
+    return Prospects(layout_needs(plan), tabled_gates(plan), top_counts(plan), joined_parts(plan))

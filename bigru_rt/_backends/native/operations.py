@@ -99,7 +99,7 @@ def _concat(section: SectionBuilder, node: Node, *parts: Strided) -> Strided:
 @lowers("gather", needs=lambda node: [Need.VECTORS if node.inputs[0].rank == 2 else Need.NOTHING])
 def _gather(section: SectionBuilder, node: Node, table: Strided, index: Strided) -> Strided:
     index = index.with_axis(len(index.sizes))
-    if node in section.tabled:
+    if node in section.prospects.tabled:
         return index  # it stands for the gates
     out = section.result(node)
     if len(table.sizes) == 1:
@@ -147,9 +147,11 @@ def _fft(section: SectionBuilder, node: Node, real: Strided, imag: Strided) -> S
 @lowers("linear", needs=Need.VECTORS)
 def _linear(section: SectionBuilder, node: Node, x: Strided, weight: Strided, addend: Strided) -> Strided:
     out = section.result(node)
-    section.emit(
-        Op.LINEAR, out, x, addend, argument=FUNCTIONS.index(node["activation"])
-    ).weights = node.weights
+    if count := section.prospects.top_counts.get(node):
+        call = section.emit(Op.TOP_LINEAR, out, x, addend, argument=count)
+    else:
+        call = section.emit(Op.LINEAR, out, x, addend, argument=FUNCTIONS.index(node["activation"]))
+    call.weights = node.weights
     return out
 
 
@@ -157,7 +159,7 @@ def _linear(section: SectionBuilder, node: Node, x: Strided, weight: Strided, ad
 def _recurrent(section: SectionBuilder, node: Node, *operands: Strided) -> Strided:
     out, gates = section.result(node), node.inputs[0]
     values = [x for k, x in enumerate(operands) if k not in node.definition.weights]
-    table = [section.tensors[gates.inputs[0]]] if gates in section.tabled else []
+    table = [section.tensors[gates.inputs[0]]] if gates in section.prospects.tabled else []
     call = section.emit(Op[node.op.upper()], out, *values, *table, argument=CELLS.index(node["cell"]))
     call.weights = node.weights
     return out

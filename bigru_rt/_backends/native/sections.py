@@ -30,6 +30,15 @@ class Lowering(NamedTuple):
 LOWERINGS: dict[str, Lowering] = {}  # filled by `operations.py`
 
 
+class Prospects(NamedTuple):
+    """What a node's readers will do with it. `needs.py` works out each field."""
+
+    needs: dict[Node, Need]
+    tabled: set[Node]
+    top_counts: dict[Node, int]
+    joined: dict[Node, Node]
+
+
 @dataclass
 class Call:
     op: Op
@@ -47,8 +56,9 @@ class Call:
 class SectionBuilder:
     """The start, or one step."""
 
-    def __init__(self, scratch: Space, needs: dict[Node, Need], tabled: set[Node]) -> None:
-        self.scratch, self.needs, self.tabled = scratch, needs, tabled
+    def __init__(self, scratch: Space, prospects: Prospects) -> None:
+        self.scratch, self.prospects = scratch, prospects
+        self._places: dict[Node, Strided] = {}  # of the concats that a part has been computed in
         self.tensors: dict[Node, Strided] = {}
         self.calls: list[Call] = []
         self.destinations: dict[Node, tuple[Buffer, Dim]] = {}  # with an offset
@@ -57,13 +67,13 @@ class SectionBuilder:
         self.node: Node | None = None  # what the calls are for; inside loops, the outermost scan
 
     def for_step(self, slots: dict[Node, Strided]) -> SectionBuilder:
-        step = SectionBuilder(Space.STEP, self.needs, self.tabled)
+        step = SectionBuilder(Space.STEP, self.prospects)
         step.tensors, step.key_factors = self.tensors | slots, self.key_factors
         return step
 
     def for_body(self) -> SectionBuilder:
         """Adds its calls to this section. What it computes is not known outside."""
-        body = SectionBuilder(self.scratch, self.needs, self.tabled)
+        body = SectionBuilder(self.scratch, self.prospects)
         body.tensors, body.key_factors = dict(self.tensors), dict(self.key_factors)
         body.calls, body.node = self.calls, self.node
         return body
@@ -73,9 +83,13 @@ class SectionBuilder:
 
     def result(self, node: Node) -> Strided:
         """Where to compute a node."""
-        if node not in self.destinations:
-            return self.fresh(node.shape)
-        return Strided(*self.destinations[node], node.shape, dense_strides(node.shape))
+        if node in self.destinations:
+            return Strided(*self.destinations[node], node.shape, dense_strides(node.shape))
+        if (whole := self.prospects.joined.get(node)) is None:
+            return self._places.get(node) or self.fresh(node.shape)
+        axis, before = whole["axis"], whole.inputs[: whole.inputs.index(node)]
+        self._places[whole] = self.result(whole)
+        return self._places[whole].narrowed(axis, sum(x.shape[axis] for x in before), node.shape[axis])
 
     def emit(self, op: Op, *operands: Strided, argument: int = 0) -> Call:
         self.calls.append(Call(op, operands, self.node, argument))
@@ -104,7 +118,7 @@ class SectionBuilder:
             if node not in self.tensors:
                 require(node.op in LOWERINGS, f"the plan does not list one of its {node.op} nodes")
                 value = LOWERINGS[node.op].emit(self, node, *(self.tensors[x] for x in node.reads))
-                self.tensors[node] = self._meeting(value, self.needs.get(node, Need.NOTHING))
+                self.tensors[node] = self._meeting(value, self.prospects.needs.get(node, Need.NOTHING))
         self.node = around
 
     def _meeting(self, x: Strided, need: Need) -> Strided:

@@ -75,11 +75,11 @@ void map(Function function, Index vectors, Index width, const Block* x) {
     case Function::Tanh: return unary([](Vec a) { return tanh(a); });
     case Function::Sigmoid: return unary([](Vec a) { return sigmoid(a); });
     case Function::Relu: return unary([](Vec a) { return relu(a); });
-    case Function::Expm1: return scalar([](float a) { return __builtin_expm1f(a); });
-    case Function::Log: return scalar([](float a) { return __builtin_logf(a); });
-    case Function::Log1p: return scalar([](float a) { return __builtin_log1pf(a); });
+    case Function::Expm1: return unary([](Vec a) { return expm1(a); });
+    case Function::Log: return unary([](Vec a) { return log(a); });
+    case Function::Log1p: return unary([](Vec a) { return log1p(a); });
     case Function::Sqrt: return scalar([](float a) { return __builtin_sqrtf(a); });
-    case Function::Erf: return scalar([](float a) { return __builtin_erff(a); });
+    case Function::Erf: return unary([](Vec a) { return erf(a); });
     case Function::Sin: return scalar([](float a) { return __builtin_sinf(a); });
     case Function::Cos: return scalar([](float a) { return __builtin_cosf(a); });
     case Function::Floor: return scalar([](float a) { return __builtin_floorf(a); });

@@ -154,6 +154,8 @@ struct Kernels {
   // Each vector's first NaN, or else its first largest or smallest value. x.step or x.stride is 1.
   void (*extremes)(bool largest, bool as_index, Index vectors, Index width, Block x, float* out);
   float (*sum)(const float* x, Index n);
+  // out[n] = the sum over j < count of x[j * stride ...]. In float64, or long sequences would lose digits.
+  void (*column_sums)(const float* x, Index stride, Index count, Index n, float* out);
   float (*dot)(const float* a, const float* b, Index n);
   // out[n] = sum over j < k of weights[j] * rows[j * stride ...].
   void (*mix_rows)(const float* weights, const float* rows, Index stride, Index k, Index n, float* out);

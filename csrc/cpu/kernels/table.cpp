@@ -27,6 +27,7 @@ constinit const Kernels BIGRU_ISA = {
     .map = map,
     .extremes = extremes,
     .sum = sum,
+    .column_sums = column_sums,
     .dot = dot,
     .mix_rows = mix_rows,
     .energy = energy,

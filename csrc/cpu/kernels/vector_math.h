@@ -1,4 +1,4 @@
-// exp, sigmoid and tanh, to a few units in the last place. NaN stays NaN; infinities give the limits.
+// Elementary functions, to a few units in the last place. NaN stays NaN; infinities give the limits.
 #pragma once
 
 #include "cpu/kernels/simd.h"
@@ -82,6 +82,48 @@ BIGRU_INLINE Vec gated_tanh(Vec gate, Vec x) {
   const Exponential e = split_small_exponential(lesser(greater(x + x, splat(-20.0f)), splat(20.0f)));
   const Vec expm1 = mul_add(e.scale(), e.fraction, e.scale() - 1.0f);
   return expm1 / ((expm1 + 2.0f) * sigmoid_divisor(gate));
+}
+
+BIGRU_INLINE Vec expm1(Vec x) {
+  const Exponential e = split_exponential(lesser(greater(x, splat(-20.0f)), splat(20.0f)));
+  return x > 20.0f ? exp(x) : mul_add(e.scale(), e.fraction, e.scale() - 1.0f);
+}
+
+// The coefficients rise in degree.
+template <int kCount>
+BIGRU_INLINE Vec polynomial(Vec x, const float (&coefficients)[kCount]) {
+  Vec sum = splat(coefficients[kCount - 1]);
+  BIGRU_UNROLL for (int i = kCount - 2; i >= 0; --i) sum = mul_add(sum, x, splat(coefficients[i]));
+  return sum;
+}
+
+// x = 2^n * m with m within a factor of sqrt(2) of 1, and log(m) = 2 * atanh((m - 1) / (m + 1)).
+BIGRU_INLINE Vec log(Vec x) {
+  constexpr std::uint32_t kRootOfHalf = 0x3f3504f3;
+  const Ints exponent = Ints(Words(x) - kRootOfHalf) >> 23;
+  const Vec n = __builtin_convertvector(exponent, Vec), f = Vec(Words(x) - (Words(exponent) << 23)) - 1.0f;
+  const Vec s = f / (f + 2.0f), tail = s * s * polynomial(s * s, {2 / 3.0f, 2 / 5.0f, 2 / 7.0f, 2 / 9.0f});
+  const Vec small = mul_add(n, splat(1.42860682e-6f), mul_add(s, tail - f, f));  // 2 s = f - s f
+  const Vec finite = mul_add(n, splat(0.693145751953125f), small);
+  const Vec otherwise = x == 0.0f ? splat(-kInfinity) : x < 0.0f ? splat(kNan) : x;
+  return (x > 0.0f) & (x < kInfinity) ? finite : otherwise;
+}
+
+// The second term makes up for the rounding of 1 + x.
+BIGRU_INLINE Vec log1p(Vec x) {
+  const Vec sum = x + 1.0f, logarithm = log(sum);
+  return (sum > 0.0f) & (sum < 1e7f) ? logarithm + (x - (sum - 1.0f)) / sum : logarithm;
+}
+
+// Least-squares fits: of erf(x) / x up to 1, and from there of log(1 - erf(x)).
+BIGRU_INLINE Vec erf(Vec x) {
+  const Vec size = lesser(magnitude(x), splat(4.0f));
+  const Vec near = size * polynomial(size * size, {1.12837911f, -0.37612626f, 0.112835974f, -0.0268543251f,
+                                                   0.00518930377f, -0.000801878225f, 7.88225516e-05f});
+  const Vec far =
+      1.0f - exp(polynomial(size - 1.0f, {-1.84960556f, -2.63896751f, -0.843107641f, -0.0415606722f,
+                                          0.010039906f, -0.0020046446f, 0.000285697635f, -2.09397731e-05f}));
+  return Vec(Words(size > 1.0f ? far : near) | (Words(x) & 0x80000000u));
 }
 
 BIGRU_INLINE Vec relu(Vec x) { return greater(x, Vec{}); }

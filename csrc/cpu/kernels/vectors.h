@@ -24,6 +24,16 @@ float sum(const float* x, Index n) {
   return static_cast<float>(total(sums));
 }
 
+void column_sums(const float* x, Index stride, Index count, Index n, float* out) {
+  using Wide = double __attribute__((vector_size(8 * kLanes)));
+  each_vector(n, [&](Index i, Index left) __attribute__((always_inline)) {
+    Wide sums{};
+    for (Index j = 0; j < count; ++j)
+      sums += __builtin_convertvector(load_first(x + j * stride + i, left), Wide);
+    store_first(out + i, left, __builtin_convertvector(sums, Vec));
+  });
+}
+
 float dot(const float* a, const float* b, Index n) {
   return accumulate(n, [&](Vec sum, Index i, Index left) {
     return mul_add(load_first(a + i, left), load_first(b + i, left), sum);
