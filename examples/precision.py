@@ -18,7 +18,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     model, sources = G2P(), [spelled(word) for word in words]
 
     results = {"PyTorch": [greedy(model, letters) for letters in sources]}
-    for precision in ("float32", "bfloat16", "int8"):
+    for precision in ("float32", "bfloat16", "bfloat16_dot", "int8"):
         out = compile_model(model, precision).generate([x[0] for x in sources], max_new_tokens=MAX_PHONEMES)
         results[precision] = [row[:n] for row, n in zip(out.tokens.tolist(), out.lengths.tolist())]
 

@@ -23,7 +23,7 @@ def _takes_symbols(function: Callable[..., Any]) -> bool:
 
 def compute(node: Node, operands: list[np.ndarray], symbols: list[int]) -> Any:
     """One node's value. A `bind` appends its symbol."""
-    definition, arguments = node.definition, dict(node.attrs)
+    definition, arguments = node.definition, {name: node[name] for name in node.attrs}
     assert definition.evaluate is not None
     for name, annotation in definition.argument_types.items():
         if annotation == "Shape":

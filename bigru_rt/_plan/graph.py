@@ -7,6 +7,7 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
 
+from .deferred import Deferred
 from .definitions import DEFINITIONS, UNDEFINED_OPERATION, Definition, Kind
 from .sizes import Shape
 
@@ -31,7 +32,8 @@ class Node:
             object.__setattr__(self, "loops", loops)
 
     def __getitem__(self, name: str) -> Any:
-        return self.attrs[name]
+        value = self.attrs[name]
+        return value.array() if isinstance(value, Deferred) else value
 
     def __repr__(self) -> str:
         return f"{self.attrs.get('fn', self.op)}{list(self.shape)}"

@@ -4,16 +4,19 @@ from __future__ import annotations
 
 from collections.abc import Hashable
 
+from .deferred import Deferred
 from .graph import Node
 
-_COMPARED_BY_CONTENT = 4096  # elements; larger constants are the same only if they share their memory
+COMPARED_BY_CONTENT = 4096  # elements; larger constants are the same only if they share their memory
 
 
 def signature(node: Node) -> Hashable:
     """All that tells two nodes apart, but for their inputs."""
     if node.op == "const":
-        value = node["value"]
-        return node.shape, value.tobytes() if value.size <= _COMPARED_BY_CONTENT else value.ctypes.data
+        value = node.attrs["value"]
+        if isinstance(value, Deferred):
+            return node.shape, value
+        return node.shape, value.tobytes() if value.size <= COMPARED_BY_CONTENT else value.ctypes.data
     if node.op == "host":
         return (
             node.op,

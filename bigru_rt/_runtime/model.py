@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from .._backends.interface import Batch
+from .._backends.native import NativeEngine
 from .._fallback import FallbackEngine, Options
 from .._files import container, fingerprint
 from .._files.model_file import SavedModel
@@ -55,6 +56,9 @@ class CompiledModel:
     def from_saved(saved: SavedModel, options: Options, name: str) -> CompiledModel:
         with container.malformed(name, "cannot be loaded"):
             model = CompiledModel(saved.signature, saved.plan, options, saved.notes)
+        placement = model.engine.placement
+        if model.plan and placement and isinstance(placement.engine, NativeEngine):
+            placement.engine.take_over_weights(saved.plan, model.plan)
         model.tokenizer, model.source_tokenizer = saved.tokenizer, saved.source_tokenizer
         return model
 

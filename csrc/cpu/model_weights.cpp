@@ -115,7 +115,6 @@ void ModelWeights::find_replaced(const Program& program) {
 }
 
 void ModelWeights::recover(Index constant, float* values) const {
-  require(replaces(constant), "the engine has no exact copy of this constant");
   for (const auto& [packing, parts] : packed_) {
     if (packing.constant != constant || packing.format != Format::Float32) continue;
     for (const Packed& part : parts) values += part.unpack(values);

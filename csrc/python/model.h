@@ -12,6 +12,10 @@ struct Model {
 
   const Program& program() const { return engine->program(); }
 
+  // Lets go of the constants that the engine has exact copies of, and returns them by number.
+  py::dict release_constants();
+  py::array recover_constant(Index constant) const;
+
   // Returns work(executor), computed without the GIL.
   template <class Work>
   auto run(Work work) const {

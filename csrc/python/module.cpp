@@ -121,6 +121,23 @@ std::vector<std::string> instruction_sets() {
 
 }  // namespace
 
+py::dict Model::release_constants() {
+  py::dict released;
+  for (Index i = 0; i < std::ssize(program().constants); ++i) {
+    if (!engine->weights().replaces(i) || constants[i].is_none()) continue;
+    released[py::int_(i)] = constants[i];
+    constants[i] = py::none();
+  }
+  return released;
+}
+
+py::array Model::recover_constant(Index constant) const {
+  require(engine->weights().replaces(constant), "the engine has no exact copy of this constant");
+  Array<float> values(program().constants[constant].shape);
+  engine->weights().recover(constant, values.mutable_data());
+  return values;
+}
+
 Model::Model(const py::object& source, const std::string& instruction_set, int threads, int format)
     : functions(source.attr("functions")) {
   require(format >= 0 && format <= static_cast<int>(Format::Bfloat16Dot), "unknown precision");
@@ -144,6 +161,8 @@ PYBIND11_MODULE(_native, module) {
       .def("forward", forward)
       .def("generate", generate_batch)
       .def("generate_ids", generate_ids)
+      .def("release_constants", &Model::release_constants)
+      .def("recover_constant", &Model::recover_constant)
       .def("cost",
            [](const Model& model) {
              const Engine::Cost cost = model.engine->cost();

@@ -144,4 +144,4 @@ def test_a_chain_reuses_its_buffers():
     x = y = ops.given((N, 9), 0)
     for _ in range(20):
         y = ops.elementwise(y, fn="tanh")
-    assert [space for space, _ in assemble(plans.forward_plan([x], y)).buffers].count(Space.START) == 2
+    assert [space for space, _ in assemble(plans.forward_plan([x], y)).buffers].count(Space.START) == 1

@@ -3,11 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from ..._plan.deferred import Deferred
 from ..._plan.graph import Plan
+from ..._plan.interning import COMPARED_BY_CONTENT
 from ..interface import (
     ENDLESS,
     SEEN,
@@ -112,6 +115,17 @@ class NativeEngine:
             assemble(plan), self.instruction_set, threads, PRECISIONS.index(precision)
         )
         self.generate_ids = self._model.generate_ids  # called directly, to spare a frame
+
+    def take_over_weights(self, *plans: Plan) -> None:
+        """Frees the plans' arrays that this engine has exact copies of. The plans get them back on demand."""
+        released = self._model.release_constants()
+        deferred = {
+            id(array): Deferred(partial(self._model.recover_constant, number))
+            for number, array in released.items()
+            if array.size > COMPARED_BY_CONTENT
+        }
+        for node in (node for plan in plans for node in plan.nodes if node.op == "const"):
+            node.attrs["value"] = deferred.get(id(node.attrs["value"]), node.attrs["value"])
 
     def describe(self) -> list[str]:
         cost, threads = self.cost(), f"{self.threads} thread{'s' * (self.threads != 1)}"
