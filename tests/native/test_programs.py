@@ -44,6 +44,8 @@ def every_operation():
         t, {total: following}, [following], stop=ops.elementwise(t, t, fn="lt")
     )
     echoed = ops.elementwise(echoed, ops.reduce(plans.transposed(totals), "max"), fn="add")
+    scores = ops.linear(echoed, ops.const(plans.normal(0, 2000, 66)), plans.full(0, 2000))
+    echoed = ops.elementwise(echoed, plans.spread(ops.reduce(scores, "max"), 66), fn="add")
     initial = ops.elementwise(ops.elementwise(echoed, fn="tanh"), plan.outputs[0], fn="mul")
     return replace(plan, outputs=(initial,), effects=(count, ops.guard(ops.size(N), "empty")))
 
