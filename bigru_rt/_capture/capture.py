@@ -196,6 +196,8 @@ def _notes(findings: Findings, model: UserModel) -> list[str]:
     if isinstance(model, OwnLoop):
         first = f"token {model.bos_id}" if model.first_token_is_fed else "its inputs, whatever token is fed"
         notes.append(f"The step was found in the model's own loop, which begins with {first}.")
+        if model.cut.samples:
+            notes.append("The loop samples. generate(temperature=1) draws as it does; the default is greedy.")
     return notes
 
 

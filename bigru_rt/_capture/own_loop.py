@@ -1,4 +1,4 @@
-"""Finds the step inside a user's own greedy loop, and drives that loop with tokens of our choosing."""
+"""Finds the step inside a user's own decoding loop, and drives that loop with tokens of our choosing."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ from torch import Tensor
 
 from .._plan.graph import Node, Plan, ordered
 from .._plan.rewriting import scalar_of
-from .loop_watchers import FEWEST_STEPS, Cut, Driver, Enough, Search
+from .loop_watchers import FEWEST_STEPS, Driver, Enough, Search
 from .probes import Row
 from .recorder import Recorder
 from .sandbox import ModelCopy
@@ -82,14 +82,12 @@ class OwnLoop(Decoder):
         self.bound: str | None = None  # the parameter that limits the loop
         search = Search(set(eos_ids))
         self._call(row, [search], {})
-        if not search.reached:
+        if (cut := search.cut()) is None:
             raise NoStepFound(
-                "found no decoding step in the function: no index from argmax, max or topk reaches an "
-                "embedding or a one-hot. Give `compile` a start and a step function instead"
+                "found no decoding step in the function: no index from argmax, max, topk, sort or "
+                "multinomial reaches an embedding or a one-hot. Give `compile` a start and a step instead"
             )
-        width = max(search.reached, key=lambda key: (search.reached[key], key[1]))[1]
-        self.bos_id = next((token for table, token in reversed(search.before) if table in search.tables), 0)
-        self.cut = Cut({key for key in search.reached if key[1] == width}, search.tables, self.bos_id)
+        self.cut, self.bos_id, width = cut, cut.bos_id, cut.width
         self.first_token_is_fed = False
         self._plain = [
             self.bos_id,
@@ -122,6 +120,11 @@ class OwnLoop(Decoder):
             if not driver.scores:  # else it has a longest output, or dislikes a forced token
                 raise
             driver.failed = True
+        if driver.passed_over is not None:
+            raise NoStepFound(
+                f"the loop does not always go on with the first of its best tokens: it passed over "
+                f"{driver.passed_over}. Give `compile` a start and a step, and `generate` the rule"
+            )
         return driver
 
     def _find_bound(self, row: Row) -> None:

@@ -83,7 +83,7 @@ def _logits(scores: Node, are_probabilities: bool) -> Node:
         return scores
     if scores.op == "softmax" and not scores["log"]:
         return ops.softmax(scores.inputs[0], log=True)
-    return ops.elementwise(scores, fn="log")
+    return scores.inputs[0] if scores.attrs.get("fn") == "exp" else ops.elementwise(scores, fn="log")
 
 
 def _with_attention(plan: Plan) -> Plan:

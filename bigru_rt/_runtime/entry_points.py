@@ -76,7 +76,7 @@ def accelerate(
     precision: str = "float32",
     strict: bool = False,
 ) -> Runtime:
-    """Compiles a model's own greedy loop, finding its start, its step and its first token."""
+    """Compiles a model's own decoding loop, finding its start, its step and its first token."""
     signature, options = (
         _decoder(None, eos_id, pad_id, scores),
         Options(device, backend, threads, precision, strict),

@@ -96,6 +96,8 @@ def record(
     options = Options(str(device) if device.type == "cuda" else "cpu")
     try:
         user_model = ForwardPass(function) if loop_eos_ids is None else OwnLoop(function, row, loop_eos_ids)
+        if isinstance(user_model, OwnLoop) and user_model.cut.samples:
+            return Recording(None, ["the generator draws its own tokens"])
         found = capture(
             user_model,
             [row],

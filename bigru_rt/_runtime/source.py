@@ -61,11 +61,13 @@ class ModelSource:
             ) from error
 
     def build(self, options: Options) -> CompiledModel:
-        user_model = self._user_model()
+        user_model, signature = self._user_model(), self.signature
+        if isinstance(user_model, OwnLoop) and user_model.cut.samples:
+            signature = replace(signature, scores="probabilities")
         if isinstance(user_model, Decoder):
-            user_model.are_probabilities = self.signature.scores == "probabilities"
+            user_model.are_probabilities = signature.scores == "probabilities"
         exact = replace(options, precision="float32")
-        found = capture(user_model, self.rows, self.signature, lambda plan: on_cpu(plan, exact).engine)
+        found = capture(user_model, self.rows, signature, lambda plan: on_cpu(plan, exact).engine)
         replay = Replay(user_model, found.signature, self.rows[0])
         for caution in found.cautions:
             warn(caution)

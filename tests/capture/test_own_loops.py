@@ -1,4 +1,4 @@
-"""The ways in which people write a greedy loop."""
+"""The ways in which people write a decoding loop."""
 
 import math
 
@@ -6,6 +6,7 @@ import pytest
 import torch
 from capture.reference import lively
 from torch import nn
+from torch.distributions import Categorical
 from torch.nn import functional as F
 
 import bigru_rt
@@ -207,3 +208,98 @@ def test_a_loop_that_no_plan_can_follow_keeps_its_results(model, name):
 def test_a_function_without_a_loop_is_refused(model):
     with pytest.raises(ValueError, match="no decoding step"):
         bigru_rt.accelerate(model.encode, example=(torch.randint(3, V, (1, 6)),))
+
+
+def loop_with(model, choose):
+    def loop(source, max_len=12):
+        (memory, hidden), tokens = model.encode(source), [1]
+        for _ in range(max_len):
+            logits, hidden = model.decode(torch.tensor([tokens[-1:]]), hidden, memory)
+            tokens.append(choose(logits[0]).item())
+            if tokens[-1] == EOS:
+                break
+        return tokens[1:]
+
+    return loop
+
+
+FIRST_OF_SEVERAL = {
+    "topk": lambda logits: logits.topk(4).indices[0, 0],
+    "topk of a vector": lambda logits: torch.topk(logits.squeeze().softmax(0), k=3)[1][0],
+    "sort": lambda logits: logits.sort(descending=True)[1][:, 0],
+    "last of argsort": lambda logits: logits.argsort()[0, -1],
+}
+
+
+@pytest.mark.parametrize("name", FIRST_OF_SEVERAL)
+def test_a_loop_that_takes_the_first_of_several_best(model, name):
+    loop = loop_with(model, FIRST_OF_SEVERAL[name])
+    runtime = bigru_rt.accelerate(loop, example=(torch.randint(3, V, (1, 6)),), strict=True)
+    assert min(assert_same_tokens(runtime, loop)) < 12
+    assert "top" not in runtime.explain().partition("Each step:")[2].partition("Carried")[0]
+
+
+def test_the_second_best_is_not_taken_for_the_best(model):
+    loop = loop_with(model, lambda logits: logits.topk(4).indices[0, 1])
+    with pytest.raises(ValueError, match="no decoding step"):
+        bigru_rt.accelerate(loop, example=(torch.randint(3, V, (1, 6)),))
+
+
+def test_a_loop_that_passes_over_a_token_is_refused(model):
+    def best_but_unknown(logits):
+        ids = logits.topk(2).indices[0]
+        return ids[1] if ids[0] == 3 else ids[0]
+
+    with pytest.raises(ValueError, match="passed over 3"):
+        bigru_rt.accelerate(loop_with(model, best_but_unknown), example=(torch.randint(3, V, (1, 6)),))
+
+
+def masked_below_top_k(logits):
+    logits[logits < logits.topk(6).values[:, [-1]]] = -math.inf
+    return torch.multinomial(logits.softmax(-1), num_samples=1)
+
+
+def among_top_k(logits, k=3):
+    best, ids = logits[0].topk(k)
+    return ids[torch.multinomial((best / 2).softmax(-1), 1)]
+
+
+def nucleus(logits):
+    ordered, ids = logits.softmax(-1).sort(dim=-1, descending=True)
+    ordered[ordered.cumsum(-1) - ordered > 0.6] = 0.0
+    return ids.gather(-1, torch.multinomial(ordered.div_(ordered.sum(-1, keepdim=True)), 1))
+
+
+def nucleus_scattered_back(logits):
+    ordered, ids = logits.sort()
+    dropped = ordered.softmax(-1).cumsum(-1) <= 0.4
+    return logits.masked_fill(dropped.scatter(1, ids, dropped), -math.inf).softmax(-1).multinomial(1)
+
+
+DRAWS = {
+    "multinomial": lambda logits: torch.multinomial(logits.softmax(-1), 1),
+    "unnormalised": lambda logits: torch.multinomial(logits.data.view(-1).div(0.7).exp(), 1)[0],
+    "Categorical of logits": lambda logits: Categorical(logits=logits / 0.5).sample(),
+    "Categorical of probabilities": lambda logits: Categorical(logits[0].softmax(0)).sample(),
+    "masked below the top k": masked_below_top_k,
+    "among the top 3": among_top_k,
+    "among the top 9": lambda logits: among_top_k(logits, 9),
+    "nucleus": nucleus,
+    "nucleus scattered back": nucleus_scattered_back,
+}
+
+
+@pytest.mark.parametrize("name", DRAWS)
+def test_a_loop_that_samples_keeps_its_distribution(model, name):
+    source, draws = torch.randint(3, V, (1, 9)), 2000
+    runtime = bigru_rt.accelerate(loop_with(model, DRAWS[name]), example=(source[:, :6],), strict=True)
+    memory, hidden = model.encode(source)
+    for token in (1, 7, 11):
+        logits, hidden = model.decode(torch.tensor([[token]]), hidden, memory)
+    theirs = torch.tensor([DRAWS[name](logits[0].clone()).item() for _ in range(draws)]).bincount(minlength=V)
+    ours = runtime.generate(
+        source, prompt=[7, 11], max_new_tokens=1, temperature=1, num_samples=draws, seed=0
+    )
+    ours = ours.tokens[:, 0].bincount(minlength=V)
+    assert ((ours - theirs).abs() <= 4 * (ours + theirs).sqrt()).all()
+    assert (ours > 0).sum() > 1
