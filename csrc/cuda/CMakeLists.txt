@@ -15,8 +15,14 @@ if(NOT CMAKE_CUDA_COMPILER)
   set(obstacle "no working nvcc was found")
 else()
   if(NOT DEFINED CMAKE_CUDA_ARCHITECTURES AND NOT DEFINED ENV{CUDAARCHS})
-    # sm_80 code also runs on sm_86 and sm_89. Later GPUs compile the PTX of sm_90.
+    # Code also runs on later minor versions, except on Jetson's sm_87. Other GPUs compile the PTX of sm_90.
     set(CMAKE_CUDA_ARCHITECTURES 75-real 80-real 90)
+    execute_process(COMMAND ${CMAKE_CUDA_COMPILER} --list-gpu-code OUTPUT_VARIABLE known_architectures)
+    foreach(architecture 87 100 120)
+      if(known_architectures MATCHES "sm_${architecture}")
+        list(APPEND CMAKE_CUDA_ARCHITECTURES ${architecture}-real)
+      endif()
+    endforeach()
   endif()
   execute_process(COMMAND ${CMAKE_CUDA_COMPILER} --version OUTPUT_VARIABLE nvcc_banner)
   if(nvcc_banner MATCHES "release ([0-9]+\\.[0-9]+)" AND CMAKE_MATCH_1 VERSION_LESS 11.8)
@@ -32,6 +38,7 @@ elseif(obstacle)
 endif()
 
 enable_language(CUDA)
+message(STATUS "bigru_rt: building the CUDA extension for ${CMAKE_CUDA_ARCHITECTURES}")
 pybind11_add_module(_cuda NO_EXTRAS module.cpp device.cu)
 set_target_properties(_cuda PROPERTIES CUDA_STANDARD 17 CUDA_STANDARD_REQUIRED ON CUDA_RUNTIME_LIBRARY Static)
 target_compile_options(_cuda PRIVATE

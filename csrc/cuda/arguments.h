@@ -30,24 +30,25 @@ struct LinearArguments {
   Index lines, outputs, activation;
 };
 
-// A GRU layer over `length` times in 1 or 2 `ways`; a decoder step has one time and one way.
-struct GruArguments {
-  Matrix gates;           // [lines * length, ways * 3 * width]: the input's side
-  Matrix hidden;          // [lines, ways * width]: the initial state
-  Weights weights;        // [ways * 3 * width, width]
-  const float* bias;      // [ways * 3 * width]
-  Matrix x;               // null, or [lines, columns], for one time and one way
-  Weights input_weights;  // [3 * width, columns], of the same type as `weights`
+// A layer of cells with g gates, over `length` times in 1 or 2 directions; a decoder step has one of each.
+// A state is each direction's hidden vector, and in an LSTM then each direction's memory.
+struct RecurrentArguments {
+  Matrix gates;           // [lines * length, directions * g * width]: the input's side
+  Matrix state;           // [lines, a state]: the first one, whose hidden vectors are as wide as `weights`
+  Weights weights;        // [directions * g * width, width]; a projected LSTM's step has other columns
+  const float* bias;      // [directions * g * width]
+  Matrix x;               // null, or [lines, columns], for one time and one direction
+  Weights input_weights;  // [g * width, columns], of the same type as `weights`
   const Index* lengths;   // null, or [lines]; the output past a line's length is left unwritten
-  float* output;          // [lines, length, ways * width]
-  Index lines, length, ways, width;
+  float* output;          // [lines, length, a state]
+  Index lines, length, directions, width;
 };
 
 struct GatesArguments {
-  Matrix given, own;  // [lines, 3 * width]: the input's and the state's side
-  Matrix hidden;      // [lines, width]
-  float* output;      // [lines, width]
-  Index lines, width;
+  Matrix given, own;  // [lines, g * width]: the input's and the state's side
+  Matrix carried;     // [lines, width]: a GRU's hidden vector, or an LSTM's memory
+  float* output;      // [lines, a state]
+  Index lines, width, is_lstm;
 };
 
 // Settings, Legacy, Finish and Cause are those of bigru_rt/_backends/interface.py.

@@ -10,4 +10,7 @@ namespace bigru::cuda {
 // Throws std::invalid_argument for bad arguments, and std::runtime_error if the launch fails.
 void launch_on_stream(std::string_view kernel, std::string_view arguments, std::uintptr_t stream);
 
+// A stream of the current device that does not wait for the default stream. It is never destroyed.
+std::uintptr_t create_stream();
+
 }  // namespace bigru::cuda

@@ -7,6 +7,7 @@
 #include <string>
 #include <string_view>
 
+#include "recurrent.cuh"
 #include "sampler.cuh"
 
 namespace bigru::cuda {
@@ -42,26 +43,30 @@ void launch(const LinearArguments& a, Start& start) {
   });
 }
 
-template <class Start>
-void launch(const GruArguments& a, Start& start) {
-  require(a.ways == 1 || a.ways == 2, "a GRU runs in one or two directions");
-  require(a.weights.columns == a.width, "a GRU's weights do not fit its state");
-  require(a.hidden.column_stride == 1 || a.ways * a.width == 1, "a GRU's state must have contiguous lines");
-  require(!a.x.data || (a.length == 1 && a.ways == 1 && a.input_weights.type == a.weights.type &&
+template <class Cell, class Start>
+void launch(const RecurrentArguments& a, Start& start) {
+  const bool is_one_step = a.length == 1 && a.directions == 1;
+  require(a.directions == 1 || a.directions == 2, "a recurrent layer runs in one or two directions");
+  require(a.weights.columns == a.width || (is_one_step && Cell::kParts == 2),
+          "a recurrent layer's weights do not fit its state");
+  require(a.state.column_stride == 1 || Cell::kParts * a.directions * a.width == 1,
+          "a recurrent layer's state must have contiguous lines");
+  require(!a.x.data || (is_one_step && a.input_weights.type == a.weights.type &&
                         a.input_weights.columns <= kMostColumns),
-          "a GRU's input product fuses only into one step, with weights of one type");
+          "a recurrent layer's input product fuses only into one step, with weights of one type");
   const dim3 blocks(blocks_for(a.width, kProductWarps), blocks_for(a.lines, kTile, kMostTiles),
-                    static_cast<unsigned>(a.ways));
+                    static_cast<unsigned>(a.directions));
   by_type(a.weights, [&](auto weight) {
     using W = decltype(weight);
-    for (Index step = 0; step < a.length; ++step)
-      start(a.lines == 1 ? gru_kernel<W, 1> : gru_kernel<W, kTile>, blocks, kProductWarps * kWarp, a, step);
+    const auto kernel = a.lines == 1 ? recurrent_kernel<Cell, W, 1> : recurrent_kernel<Cell, W, kTile>;
+    for (Index step = 0; step < a.length; ++step) start(kernel, blocks, kProductWarps * kWarp, a, step);
   });
 }
 
 template <class Start>
 void launch(const GatesArguments& a, Start& start) {
-  start(gates_kernel, dim3(blocks_for(a.lines * a.width, kGatesThreads)), kGatesThreads, a);
+  const dim3 blocks(blocks_for(a.lines * a.width, kGatesThreads));
+  start(a.is_lstm ? gates_kernel<Lstm> : gates_kernel<Gru>, blocks, kGatesThreads, a);
 }
 
 template <class Start>
@@ -82,7 +87,8 @@ Arguments unpack(std::string_view bytes) {
 template <class Start>
 void launch(std::string_view kernel, std::string_view arguments, Start start) {
   if (kernel == "linear") return launch(unpack<LinearArguments>(arguments), start);
-  if (kernel == "gru") return launch(unpack<GruArguments>(arguments), start);
+  if (kernel == "gru") return launch<Gru>(unpack<RecurrentArguments>(arguments), start);
+  if (kernel == "lstm") return launch<Lstm>(unpack<RecurrentArguments>(arguments), start);
   if (kernel == "gates") return launch(unpack<GatesArguments>(arguments), start);
   if (kernel == "sampler") return launch(unpack<SamplerArguments>(arguments), start);
   throw std::invalid_argument("there is no kernel " + std::string(kernel));

@@ -1,4 +1,4 @@
-// The linear layer and the GRU at small batches, where reading the weights is all the cost.
+// Products at small batches, where reading the weights is all the cost.
 // One warp owns one output unit for a tile of lines, and sums in float32.
 #pragma once
 
@@ -9,7 +9,6 @@ namespace bigru::cuda {
 constexpr int kWarp = 32;
 constexpr unsigned kWholeWarp = 0xFFFFFFFFu;
 constexpr int kProductWarps = 4;
-constexpr int kGatesThreads = 256;
 
 struct Float16 {
   unsigned short bits;
@@ -125,82 +124,6 @@ __global__ void linear_kernel(LinearArguments a) {
     if (lane == l) result += sum;
   }
   if (lane_has_line<kLines>(a.lines)) a.output[line * a.outputs + unit] = activate(result, a.activation);
-}
-
-// The four sums that a GRU unit needs: the reset gate scales only the state's side of the candidate.
-struct Gates {
-  float reset, keep, given, own;
-};
-
-__device__ inline float next_state(const Gates& g, float hidden) {
-  const float candidate = tanhf(g.given + sigmoid(g.reset) * g.own);
-  return candidate + sigmoid(g.keep) * (hidden - candidate);
-}
-
-// Where one line of one way stands after `step` steps. A line that has ended reads its initial state.
-struct Cursor {
-  __device__ Cursor(const GruArguments& a, Index line, Index way, Index step) {
-    const Index own = a.lengths ? a.lengths[line] : a.length, length = own < a.length ? own : a.length;
-    const Index all_ways = a.ways * a.width;
-    is_live = step < length;
-    place = line * a.length + (!is_live ? 0 : way ? length - 1 - step : step);
-    state = step > 0 && is_live ? a.output + (way ? place + 1 : place - 1) * all_ways
-                                : a.hidden.data + line * a.hidden.line_stride;
-    state += way * a.width;
-  }
-
-  bool is_live;
-  Index place;  // in [lines * length]
-  const float* state;
-};
-
-// One time step: both products, the gates and the new state. `hidden` has a column stride of 1.
-template <class W, int kLines>
-__global__ void gru_kernel(GruArguments a, Index step) {
-  const Index unit = unit_of_warp(), way = blockIdx.z, width = a.width;
-  if (unit >= width) return;
-  const int lane = threadIdx.x % kWarp;
-  const Cursor mine(a, line_of_tile<kLines>(lane % kLines, a.lines), way, step);
-  const Index first = way * 3 * width + unit;
-  Gates gates{element(a.gates, mine.place, first) + a.bias[first],
-              element(a.gates, mine.place, first + width) + a.bias[first + width],
-              element(a.gates, mine.place, first + 2 * width), a.bias[first + 2 * width]};
-  const float hidden = mine.state[unit];
-
-  const float* lines[kLines];
-  float own[kLines][3] = {}, given[kLines][3] = {};
-#pragma unroll
-  for (int l = 0; l < kLines; ++l) lines[l] = Cursor(a, line_of_tile<kLines>(l, a.lines), way, step).state;
-  accumulate(static_cast<const W*>(a.weights.data) + first * width, width * width, lines, 1,
-             static_cast<int>(width), own);
-  if (a.x.data) {
-    const int columns = static_cast<int>(a.input_weights.columns);
-#pragma unroll
-    for (int l = 0; l < kLines; ++l) lines[l] = a.x.data + line_of_tile<kLines>(l, a.lines) * a.x.line_stride;
-    accumulate(static_cast<const W*>(a.input_weights.data) + unit * columns, width * columns, lines,
-               a.x.column_stride, columns, given);
-  }
-#pragma unroll
-  for (int l = 0; l < kLines; ++l) {
-    const Gates sums{warp_sum(own[l][0] + given[l][0]), warp_sum(own[l][1] + given[l][1]),
-                     warp_sum(given[l][2]), warp_sum(own[l][2])};
-    if (lane == l)
-      gates = {gates.reset + sums.reset, gates.keep + sums.keep, gates.given + sums.given,
-               gates.own + sums.own};
-  }
-  if (lane_has_line<kLines>(a.lines) && mine.is_live)
-    a.output[(mine.place * a.ways + way) * width + unit] = next_state(gates, hidden);
-}
-
-// For large batches, after the two matrix products.
-__global__ void gates_kernel(GatesArguments a) {
-  const Index at = Index{blockIdx.x} * kGatesThreads + threadIdx.x;
-  if (at >= a.lines * a.width) return;
-  const Index line = at / a.width, r = at % a.width, z = r + a.width, n = z + a.width;
-  const Gates gates{element(a.given, line, r) + element(a.own, line, r),
-                    element(a.given, line, z) + element(a.own, line, z), element(a.given, line, n),
-                    element(a.own, line, n)};
-  a.output[at] = next_state(gates, element(a.hidden, line, r));
 }
 
 }  // namespace bigru::cuda

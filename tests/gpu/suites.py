@@ -22,6 +22,7 @@ from bigru_rt._backends.interface import Batch, Request
 from bigru_rt._plan import ops
 from bigru_rt._plan.evaluate import compute
 from bigru_rt._plan.graph import Node, Plan, Step
+from bigru_rt._plan.ops.recurrent import GATES
 
 WEIGHT_TYPES = [torch.float32, torch.float16, torch.bfloat16]
 
@@ -34,9 +35,9 @@ def in_float64(op, *operands, **attrs):
     return compute(Node(op, (), (), attrs), [x.double().numpy() for x in operands], [])
 
 
-def fused(gpu, op, *operands):
+def fused(gpu, op, *operands, **options):
     moved = [x.to(gpu.device) if isinstance(x, torch.Tensor) else x for x in operands]
-    return getattr(FusedKernels(gpu, KERNELS), op)(*moved).cpu().numpy()
+    return getattr(FusedKernels(gpu, KERNELS), op)(*moved, **options).cpu().numpy()
 
 
 def assert_close(found, expected):
@@ -57,28 +58,37 @@ class KernelSuite(SamplerContract):
             expected = in_float64("linear", x, weight, addend, activation=activation)
             assert_close(fused(gpu, "linear", x, weight, addend, activation), expected)
 
+    @pytest.fixture
+    def few_lines_only(self, monkeypatch):
+        """Sends more than 8 lines the way of large batches: torch's products, then the gates kernel."""
+        monkeypatch.setattr("bigru_rt._backends.cuda.fused.FEW_MULTIPLY_ADDS", 0)
+
+    @pytest.mark.parametrize("cell", ["gru", "lstm", "projected lstm"])
     @pytest.mark.parametrize("dtype", WEIGHT_TYPES)
     @pytest.mark.parametrize(("lines", "width"), [(1, 1), (1, 132), (2, 37), (7, 8), (17, 19)])
-    def test_gru_step(self, gpu, dtype, lines, width):
-        weight, input_weight = ((random(3 * width, n) * 2 / n**0.5).to(dtype) for n in (width, 44))
+    def test_recurrent_step(self, gpu, few_lines_only, cell, dtype, lines, width):
+        hidden, cell = 4 if "projected" in cell else width, cell.split()[-1]
+        rows, state = GATES[cell] * width, random(hidden + width * (cell == "lstm"), lines).T
+        weight, input_weight = ((random(rows, n) * 2 / n**0.5).to(dtype) for n in (hidden, 44))
         for more in [(), (random(lines, 44), input_weight)]:
-            operands = (random(lines, 3 * width), random(width, lines).T, weight, random(3 * width), *more)
-            assert_close(
-                fused(gpu, "recurrent_step", *operands), in_float64("recurrent_step", *operands, cell="gru")
-            )
+            operands = ("recurrent_step", random(lines, rows), state, weight, random(rows), *more)
+            assert_close(fused(gpu, *operands, cell=cell), in_float64(*operands, cell=cell))
 
+    @pytest.mark.parametrize("cell", ["gru", "lstm"])
     @pytest.mark.parametrize("directions", [1, 2])
     @pytest.mark.parametrize("lengths", [[6], [3, 0, 7, 1, 5], [2, 7] * 9])
-    def test_gru_sequence(self, gpu, directions, lengths):
-        gates, hidden = random(len(lengths), 7, directions * 36), random(len(lengths), directions * 12)
-        weights = (random(directions, 36, 12) / 2, random(directions, 36))
+    def test_recurrent_sequence(self, gpu, few_lines_only, cell, directions, lengths):
+        rows, parts = GATES[cell] * 12, 1 + (cell == "lstm")
+        gates, first = (
+            random(len(lengths), 7, directions * rows),
+            random(len(lengths), directions * parts * 12),
+        )
+        weights = (random(directions, rows, 12) / 2, random(directions, rows))
         gates[torch.arange(7) >= torch.tensor(lengths)[:, None]] = math.nan
-        found = fused(gpu, "recurrent_sequence", gates, hidden, *weights, torch.tensor(lengths))
+        found = fused(gpu, "recurrent_sequence", gates, first, *weights, torch.tensor(lengths), cell=cell)
         for line, n in enumerate(lengths):
-            assert_close(
-                found[line, :n],
-                in_float64("recurrent_sequence", gates[line, :n], hidden[line], *weights, cell="gru"),
-            )
+            expected = in_float64("recurrent_sequence", gates[line, :n], first[line], *weights, cell=cell)
+            assert_close(found[line, :n], expected)
 
     @pytest.mark.parametrize("fill", [-math.inf, -2.0])
     @pytest.mark.parametrize(

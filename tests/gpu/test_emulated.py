@@ -83,7 +83,7 @@ def test_graphs_that_take_too_much_memory_are_dropped_even_in_mid_stream(expecte
     assert len(engine._graphs._cached) == 1
 
 
-@pytest.mark.parametrize("kernel", KERNELS)
+@pytest.mark.parametrize("kernel", sorted({*KERNELS} - {"lstm"}))
 def test_a_kernel_that_fails_its_check_is_replaced(kernel, expected):
     engine = engine_on(EmulatedGpu(interpret=False, before=raising(RuntimeError("no image"), kernel)))
     assert engine.fallback_reasons == [f"plain PyTorch replaces the GPU's {kernel}: no image"]

@@ -9,7 +9,7 @@ import numpy as np
 from torch import Tensor
 
 from ..._errors import FallbackWarning
-from ..._plan.graph import Plan
+from ..._plan.graph import Node, Plan
 from .. import pytorch
 from ..interface import Batch, Decoded, Fault, Request
 from ..pytorch.frame import Frame
@@ -24,13 +24,11 @@ from .selfcheck import KERNELS, failures, reasons_for
 from .start import GraphedStart
 from .steps import STEPS_A_GRAPH, StepGraphs
 
-_GRU_KERNELS = ("linear", "gru", "gates")
-_KERNELS_OF = {
-    "linear": ("linear",),
-    "recurrent_step": _GRU_KERNELS,
-    "recurrent_sequence": _GRU_KERNELS,
-    "attention": ("attention",),
-}
+
+def _kernels_of(node: Node) -> tuple[str, ...]:
+    if node.attrs.get("cell") in KERNELS:
+        return "linear", "gates", node["cell"]
+    return ("linear",) if node.definition.matrices else (node.op,) * (node.op == "attention")
 
 
 def sample(
@@ -51,7 +49,7 @@ class CudaEngine(pytorch.TorchEngine):
         self, plan: Plan, device: str = "cuda", precision: str = "float32", gpu: Gpu | None = None
     ) -> None:
         self._gpu = gpu = gpu or gpu_for(device)
-        used = {kernel for node in plan.nodes for kernel in _KERNELS_OF.get(node.op, ())}
+        used = {kernel for node in plan.nodes for kernel in _kernels_of(node)}
         needed = [kernel for kernel in KERNELS if kernel in used or (kernel == "sampler" and plan.step)]
         failed = failures(gpu, needed)
         self._usable = [kernel for kernel in needed if kernel not in failed]

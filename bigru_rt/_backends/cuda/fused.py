@@ -10,13 +10,16 @@ import torch
 from torch import Tensor
 
 from ..._plan.ops import ACTIVATIONS
+from ..._plan.ops.recurrent import GATES
 from ..pytorch.kernels import Kernels
 from .arguments import Array, Matrix, Weights
 from .device import Gpu
 
-# Up to these, reading the weights once for every four lines should beat a cuBLAS product. Not yet tuned.
-LINEAR_LINES = 8
-GRU_LINES = 16
+# The kernels read the weights once for every four lines. Up to either of these, that should cost less than
+# cuBLAS and the launches around it. Both are estimates.
+FEW_LINES = 8
+FEW_MULTIPLY_ADDS = 2**24
+_WARP_LOAD = 128  # a warp reads this many weights at once, so a narrower line costs as much
 
 
 def _count(x: Tensor) -> int:
@@ -27,32 +30,40 @@ def _lines(x: Tensor) -> Matrix:
     return Matrix(x.reshape(_count(x), x.shape[-1]))
 
 
+def _is_small(x: Tensor, *weights: Tensor) -> bool:
+    each_line = sum(_count(weight) * max(weight.shape[-1], _WARP_LOAD) for weight in weights)
+    return _count(x) <= FEW_LINES or _count(x) * each_line <= FEW_MULTIPLY_ADDS
+
+
 class FusedKernels(Kernels):
     def __init__(self, gpu: Gpu, usable: Container[str]) -> None:
         self._gpu, self._usable = gpu, usable
 
     def linear(self, x: Tensor, weight: Tensor, addend: Tensor, activation: str) -> Tensor:
-        if "linear" not in self._usable or _count(x) > LINEAR_LINES:
+        if "linear" not in self._usable or not _is_small(x, weight):
             return super().linear(x, weight, addend, activation)
         output = x.new_empty(addend.shape)
         sizes = (_count(x), len(weight), ACTIVATIONS.index(activation))
         self._gpu.launch("linear", _lines(x), _lines(addend), Weights(weight), Array(output), *sizes)
         return output
 
-    def gru_gates(self, given: Tensor, own: Tensor, hidden: Tensor) -> Tensor:
-        if "gates" not in self._usable:
-            return super().gru_gates(given, own, hidden)
-        output = hidden.new_empty(hidden.shape)
-        operands = map(_lines, (given, own, hidden))
-        self._gpu.launch("gates", *operands, Array(output), _count(hidden), hidden.shape[-1])
+    def gates(self, given: Tensor, own: Tensor, state: Tensor, cell: str) -> Tensor:
+        if "gates" not in self._usable or cell not in ("gru", "lstm"):
+            return super().gates(given, own, state, cell)
+        width, is_lstm = given.shape[-1] // GATES[cell], cell == "lstm"
+        output = state.new_empty((*state.shape[:-1], width * (1 + is_lstm)))
+        operands = map(_lines, (given, own, state[..., -width:]))
+        self._gpu.launch("gates", *operands, Array(output), _count(state), width, is_lstm)
         return output
 
     def recurrent_step(
         self, gates: Tensor, state: Tensor, weight: Tensor, bias: Tensor, *fused: Tensor, cell: str = "gru"
     ) -> Tensor:
-        if not self._takes(cell, state) or (fused and fused[1].dtype != weight.dtype):
+        weights = (weight, *fused[1:])
+        if cell not in self._usable or not _is_small(state, *weights) or weights[-1].dtype != weight.dtype:
             return super().recurrent_step(gates, state, weight, bias, *fused, cell=cell)
-        return self._gru(gates, state, weight, bias, None, 1, *fused).view(state.shape)
+        output = self._recurrent(cell, gates[..., None, :], state, weight[None], bias, None, *fused)
+        return output.view(*state.shape[:-1], -1)
 
     def recurrent_sequence(
         self,
@@ -64,37 +75,35 @@ class FusedKernels(Kernels):
         *projection: Tensor,
         cell: str = "gru",
     ) -> Tensor:
-        if not self._takes(cell, first):
+        if cell not in self._usable or projection or not _is_small(first, weight):
             return super().recurrent_sequence(gates, first, weight, bias, lengths, *projection, cell=cell)
-        return self._gru(gates, first, weight, bias, lengths, gates.shape[1])
+        return self._recurrent(cell, gates, first, weight, bias, lengths)
 
-    def _takes(self, cell: str, state: Tensor) -> bool:
-        return cell == "gru" and "gru" in self._usable and _count(state) <= GRU_LINES
-
-    def _gru(
+    def _recurrent(
         self,
+        cell: str,
         gates: Tensor,
-        hidden: Tensor,
+        state: Tensor,
         weight: Tensor,
         bias: Tensor,
         lengths: Tensor | None,
-        length: int,
         x: Tensor | None = None,
         input_weight: Tensor | None = None,
     ) -> Tensor:
-        lines, width = _count(hidden), weight.shape[-1]
-        output = hidden.new_empty((lines, length, hidden.shape[-1]))
+        lines, length, directions = _count(state), gates.shape[-2], len(weight)
+        width = weight.shape[1] // GATES[cell]
+        output = state.new_empty((lines, length, directions * width * (1 + (cell == "lstm"))))
         self._gpu.launch(
-            "gru",
+            cell,
             _lines(gates),
-            _lines(hidden if hidden.stride(-1) == 1 else hidden.contiguous()),
+            _lines(state if state.stride(-1) == 1 else state.contiguous()),
             Weights(weight),
             Array(bias),
             Matrix(None) if x is None else _lines(x),
             Weights(input_weight),
             Array(None if lengths is None else lengths.contiguous(), torch.int64),
             Array(output),
-            *(lines, length, hidden.shape[-1] // width, width),
+            *(lines, length, directions, width),
         )
         return output
 

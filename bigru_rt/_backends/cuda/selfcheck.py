@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Callable, Iterable
 from typing import Any
@@ -11,6 +12,7 @@ import torch
 from torch import Tensor
 
 from ..._oom import is_out_of_memory
+from ..._plan.ops.recurrent import GATES
 from ..interface import BIAS, SEEN, SETTINGS, Ragged, Request
 from ..pytorch import sample
 from ..pytorch.kernels import Kernels
@@ -20,18 +22,15 @@ from .device import Gpu
 from .fused import FusedKernels
 from .sampler import fused_sample
 
-KERNELS = ("linear", "gru", "gates", "attention", "sampler")
-
 
 def _random(*shape: int) -> Tensor:
     return torch.from_numpy(np.random.default_rng(shape).standard_normal(shape, np.float32))
 
 
-def _compare(gpu: Gpu, operation: str, *operands: Any) -> None:
-    """The definition runs on the CPU, where the user's TF32 setting cannot blur it."""
+def _compare(gpu: Gpu, operation: str, *operands: Any, **options: str) -> None:
     moved = [x.to(gpu.device) if isinstance(x, Tensor) else x for x in operands]
-    result = getattr(FusedKernels(gpu, KERNELS), operation)(*moved).cpu()
-    error = float((result - getattr(Kernels(), operation)(*operands)).abs().max())
+    result = getattr(FusedKernels(gpu, KERNELS), operation)(*moved, **options).cpu()
+    error = float((result - getattr(Kernels(), operation)(*operands, **options)).abs().max())
     if not error < 1e-3:
         raise ArithmeticError(f"{operation} is off by {error:.2g}")
 
@@ -43,19 +42,21 @@ def _linear(gpu: Gpu) -> None:
             _compare(gpu, "linear", _random(lines, columns), weight, _random(lines, 6), "tanh")
 
 
-def _gru(gpu: Gpu) -> None:
+def _recurrent(cell: str, gpu: Gpu) -> None:
+    gates, parts = GATES[cell], 1 + (cell == "lstm")
     for dtype in WEIGHT_TYPES:
         for lines, width in ((1, 8), (5, 3)):
-            state = (_random(lines, width), _random(3 * width, width).to(dtype), _random(3 * width))
-            fused = (_random(lines, 36), (_random(3 * width, 36) / 4).to(dtype))
-            _compare(gpu, "recurrent_step", _random(lines, 3 * width), *state, *fused)
-    _compare(
-        gpu, "recurrent_sequence", _random(2, 3, 24), _random(2, 8), _random(2, 12, 4), _random(2, 12), None
-    )
+            rows = gates * width
+            own = (_random(lines, parts * width), _random(rows, width).to(dtype), _random(rows))
+            fused = (_random(lines, 36), (_random(rows, 36) / 4).to(dtype))
+            _compare(gpu, "recurrent_step", _random(lines, rows), *own, *fused, cell=cell)
+    own = (_random(2, parts * 8), _random(2, gates * 4, 4), _random(2, gates * 4))
+    _compare(gpu, "recurrent_sequence", _random(2, 3, gates * 8), *own, None, cell=cell)
 
 
 def _gates(gpu: Gpu) -> None:
-    _compare(gpu, "gru_gates", _random(20, 51), _random(21, 51)[1:], _random(20, 17))
+    for cell, state in (("gru", _random(20, 20)), ("lstm", _random(20, 30))):
+        _compare(gpu, "gates", _random(20, 60), _random(21, 60)[1:], state, cell)
 
 
 def _attention(gpu: Gpu) -> None:
@@ -79,7 +80,15 @@ def _sampler(gpu: Gpu) -> None:
         raise ArithmeticError(f"it drew {found[0].tolist()}, not {expected[0].tolist()}")
 
 
-_CHECKS: dict[str, Callable[[Gpu], None]] = dict(zip(KERNELS, (_linear, _gru, _gates, _attention, _sampler)))
+_CHECKS: dict[str, Callable[[Gpu], None]] = {
+    "linear": _linear,
+    "gru": functools.partial(_recurrent, "gru"),
+    "lstm": functools.partial(_recurrent, "lstm"),
+    "gates": _gates,
+    "attention": _attention,
+    "sampler": _sampler,
+}
+KERNELS = tuple(_CHECKS)
 
 
 def failures(gpu: Gpu, kernels: Iterable[str]) -> dict[str, str]:

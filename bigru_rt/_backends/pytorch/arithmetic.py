@@ -13,6 +13,7 @@ from ..._plan.graph import Node
 from ..._plan.ops import BINARY, UNARY
 from ..._plan.ops.noise import noise_levels
 from .extents import Extents
+from .products import product
 
 _FUNCTIONS: dict[str, Callable[..., Tensor]] = {
     **{name: getattr(torch, name) for name in UNARY | BINARY},
@@ -93,7 +94,7 @@ def layer_norm(node: Node, extents: Extents, x: Tensor) -> Tensor:
 
 def matmul(node: Node, extents: Extents, a: Tensor, b: Tensor) -> Tensor:
     left, right = node.inputs
-    return extents.filled(a, left.shape, -1, 0.0) @ extents.filled(b, right.shape, -2, 0.0)
+    return product(extents.filled(a, left.shape, -1, 0.0), extents.filled(b, right.shape, -2, 0.0))
 
 
 OPERATIONS: dict[str, Callable[..., Tensor]] = {

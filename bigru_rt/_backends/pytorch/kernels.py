@@ -6,7 +6,8 @@ import math
 
 import torch
 from torch import Tensor
-from torch.nn import functional as F
+
+from .products import product
 
 ACTIVATIONS = {"none": lambda x: x, "relu": torch.relu_, "tanh": torch.tanh_, "sigmoid": torch.sigmoid_}
 
@@ -18,7 +19,7 @@ class Kernels:
     """
 
     def linear(self, x: Tensor, weight: Tensor, addend: Tensor, activation: str) -> Tensor:
-        return ACTIVATIONS[activation](F.linear(x, weight.float()).add_(addend))
+        return ACTIVATIONS[activation](product(x, weight.float().T).add_(addend))
 
     def convolution(
         self,
@@ -35,21 +36,24 @@ class Kernels:
         windows = x.unflatten(-1, (groups, channels))
         for taps, step, gap in zip(kernel, stride, dilation):  # each turn adds an axis at the end
             windows = windows.unfold(-4, gap * (taps - 1) + 1, step)[..., ::gap]
-        sums = torch.einsum("...gcyx,gfyxc->...gf", windows, weight.float()).flatten(-2)
-        for axis, block in zip((-3, -2), pool):
-            sums = sums if block == 1 else sums.unfold(axis, block, block).amax(-1)
-        return ACTIVATIONS[activation](sums + bias)
+        lines = windows.movedim(-3, -1).flatten(-3)  # [..., groups, a filter's weights]
+        filters = weight.flatten(2)
+        if groups == 1:
+            result = self.linear(lines[..., 0, :], filters[0], bias.expand(*lines.shape[:-2], -1), activation)
+        else:
+            sums = product(lines.flatten(0, -3).transpose(0, 1), filters.float().mT).transpose(0, 1)
+            result = ACTIVATIONS[activation](sums.reshape(*lines.shape[:-2], len(bias)) + bias)
+        for axis, block in zip((-3, -2), pool):  # no activation changes which value is largest
+            result = result if block == 1 else result.unfold(axis, block, block).amax(-1)
+        return result
 
-    def gru_gates(self, given: Tensor, own: Tensor, hidden: Tensor) -> Tensor:
+    def gates(self, given: Tensor, own: Tensor, state: Tensor, cell: str) -> Tensor:
         """The new state, from the input's and the state's side of the gates."""
-        width = hidden.shape[-1]
-        reset, keep = (given[..., : 2 * width] + own[..., : 2 * width]).sigmoid_().chunk(2, -1)
-        new = torch.addcmul(given[..., 2 * width :], reset, own[..., 2 * width :]).tanh_()
-        return torch.addcmul(new, keep, hidden - new)
-
-    def _next_state(self, given: Tensor, own: Tensor, state: Tensor, cell: str) -> Tensor:
         if cell == "gru":
-            return self.gru_gates(given, own, state)
+            width = state.shape[-1]
+            reset, keep = (given[..., : 2 * width] + own[..., : 2 * width]).sigmoid_().chunk(2, -1)
+            new = torch.addcmul(given[..., 2 * width :], reset, own[..., 2 * width :]).tanh_()
+            return torch.addcmul(new, keep, state - new)
         if cell != "lstm":
             return ACTIVATIONS[cell](given + own)
         admit, keep, new, show = (given + own).unflatten(-1, (4, -1)).unbind(-2)
@@ -60,8 +64,8 @@ class Kernels:
         self, gates: Tensor, state: Tensor, weight: Tensor, bias: Tensor, *fused: Tensor, cell: str = "gru"
     ) -> Tensor:
         given = self.linear(fused[0], fused[1], gates, "none") if fused else gates
-        own = F.linear(state[..., : weight.shape[1]], weight.float(), bias)
-        return self._next_state(given, own, state, cell)
+        own = self.linear(state[..., : weight.shape[1]], weight, bias.expand(gates.shape), "none")
+        return self.gates(given, own, state, cell)
 
     def recurrent_sequence(
         self,
@@ -91,11 +95,11 @@ class Kernels:
         matrices, *projections = (x.float().transpose(1, 2) for x in (weight, *projection))
         states = []
         for t in range(length):
-            own = torch.baddbmm(bias[:, None], state[..., :width], matrices)
-            new = self._next_state(given[:, :, t], own, state, cell)
+            own = product(state[..., :width], matrices).add_(bias[:, None])
+            new = self.gates(given[:, :, t], own, state, cell)
             if projections:
                 unprojected, memory = new.chunk(2, -1)
-                new = torch.cat([torch.bmm(unprojected, projections[0]), memory], -1)
+                new = torch.cat([product(unprojected, projections[0]), memory], -1)
             state = new if lengths is None else torch.where(idle[:, :, t], state, new)
             states.append(state)
         output = in_running_order(torch.stack(states, 2))
@@ -112,7 +116,7 @@ class Kernels:
         fill: float,
         lengths: Tensor | None,
     ) -> Tensor:
-        scores = torch.bmm((keys + query[:, None]).tanh_(), energy[:, :, None])[:, :, 0].add_(bias)
+        scores = product((keys + query[:, None]).tanh_(), energy[:, :, None])[:, :, 0].add_(bias)
         scores.masked_fill_(mask != 0, fill)
         if lengths is None:
             weights = scores.softmax(-1)
@@ -120,4 +124,4 @@ class Kernels:
             padding = torch.arange(keys.shape[1], dtype=torch.int64, device=keys.device) >= lengths[:, None]
             weights = scores.masked_fill_(padding, -math.inf).softmax(-1).masked_fill_(padding, 0)
             values = values.masked_fill(padding[:, :, None], 0)
-        return torch.cat([torch.bmm(weights[:, None], values)[:, 0], weights], 1)
+        return torch.cat([product(weights[:, None], values)[:, 0], weights], 1)
