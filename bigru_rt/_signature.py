@@ -42,3 +42,5 @@ class Signature:
     eos_ids: tuple[int, ...] = ()
     pad_id: int = 0
     scores: str = "logits"
+    # Either:
+    draws_noise: bool = False  # the plan then takes one more input, each row's key

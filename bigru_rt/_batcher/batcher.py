@@ -149,10 +149,11 @@ class Batcher:
             kind, instead = ("Runtime", "generate") if self._decodes else ("Forward", "forward")
             raise TypeError(f"this batcher has a {kind}, so use {instead}() rather than {method}()")
         if not self._decodes:
+            seed = settings.pop("seed", None)
             if settings:
-                raise TypeError(f"a Forward takes no settings, but was given {min(settings)!r}")
+                raise TypeError(f"a Forward takes no setting but seed, and was given {min(settings)!r}")
             batch, device = model.read(inputs)
-            return Job(model, batch.copy(), device, None)
+            return Job(model, model.seeded(batch.copy(), seed), device, None)
         prompt = settings.pop("prompt", None)
         if method.startswith("stream"):
             call = parse_stream(model, inputs, prompt, settings, method)

@@ -18,6 +18,8 @@ def name_of(function: Callable[..., Any]) -> str:
 def map_arguments(value: Any, change: Callable[[Any], Any]) -> Any:
     if isinstance(value, (list, tuple)):
         items = [map_arguments(item, change) for item in value]
+        if isinstance(value, torch.Size) and all(isinstance(item, int) for item in items):
+            return torch.Size(items)  # `x.new` takes it for a shape, and a tuple for contents
         return items if isinstance(value, list) else tuple(items)
     if isinstance(value, dict):
         return {key: map_arguments(item, change) for key, item in value.items()}

@@ -18,6 +18,7 @@ from torch.overrides import TorchFunctionMode
 
 from .._signature import OutputSpec
 from .host_calls import tensors_in
+from .noise import KeyedNoise
 from .sandbox import ModelCopy, ModelSandbox
 
 Axes = tuple[int, ...]  # one for each input
@@ -99,13 +100,15 @@ def _differ(first: list[Tensor], second: list[Tensor]) -> bool:
 class _Trials:
     def __init__(self, sandbox: ModelSandbox, observe: Observe) -> None:
         self._sandbox, self._observe = sandbox, observe
+        self.steadies_noise = False
 
     def results(self, inputs: Inputs, rows: int = 1) -> list[Tensor] | None:
         """None if the model rejects the inputs."""
 
         def observed(model: ModelCopy) -> list[Tensor]:
             given = [x.clone(memory_format=torch.contiguous_format) for x in inputs]
-            return [x.clone() for x in self._observe(model, given, rows)]
+            with KeyedNoise(None) if self.steadies_noise else contextlib.nullcontext():
+                return [x.clone() for x in self._observe(model, given, rows)]
 
         try:
             return self._sandbox.run(observed)
@@ -188,6 +191,9 @@ def find_batch_axes(
     """Where the model has its rows, and the example. An input that is not `free` has them first."""
     trials, usual = _Trials(sandbox, observe), (0,) * len(example)
     row = _first_row(example, usual)
+    random_state = torch.get_rng_state()
+    trials.results(example)
+    trials.steadies_noise = not random_state.equal(torch.get_rng_state())
     error = trials.batch_error(row, usual) if len({len(x) for x in example}) == 1 else None
     if error is not None and (error < _CLEARLY_WRONG or trials.is_random(row)):
         return usual, usual

@@ -242,17 +242,32 @@ def _search(model: UserModel, rows: Sequence[Row], signature: Signature, make: M
     )
 
 
+def _without_unread_noise(found: Captured) -> Captured:
+    """Code such as LayerDrop draws in eval mode too, and then ignores what it drew."""
+    plan = found.plan
+    if plan is None or not found.signature.draws_noise or any(node.op == "uniform" for node in plan.nodes):
+        return found
+    signature = replace(found.signature, draws_noise=False)
+    return replace(found, plan=replace(plan, inputs=plan.inputs[:-1]), signature=signature)
+
+
 def capture(
     model: UserModel,
     rows: Sequence[Row],
     signature: Signature,
     make: MakeEngine,
     precedent: Precedent | None = None,
+    follows_noise: bool = False,
 ) -> Captured:
+    """With `follows_noise`, a plan may draw random numbers in the model's stead."""
     make(Plan((), 0, (), (ops.const(0),)))  # a bad option is the caller's error, and no reason to fall back
     with for_capture():
         if precedent is not None and (best := _again(model, precedent, make)):
             return best
-        best = _search(model, rows, _described(model, rows[0], signature), make)
-        tokens = _token_source(best.signature, 0)(2)
+        signature = _described(model, rows[0], signature)
+        tokens = _token_source(signature, 0)(2)
+        if follows_noise:
+            model.find_noise(rows[0], tokens)
+        best = _search(model, rows, replace(signature, draws_noise=model.noise_key is not None), make)
+        best = _without_unread_noise(best)
         return replace(best, cautions=tuple(cautions(model, rows[0], tokens)))

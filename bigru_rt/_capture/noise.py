@@ -19,6 +19,8 @@ from .._plan.ops.noise import noise_levels
 from .arguments import name_of, unwatched
 
 _GAMMA_TRIES = 8  # each is accepted with a chance above 0.95
+_STEADY_LEVEL = 0.83  # dropout keeps what draws this
+TRIAL_KEY = (1.0, 2.0, 3.0, 0.0)  # with which a model is recorded and verified
 _ABOUT_THE_RESULT = ("dtype", "device", "layout", "requires_grad", "pin_memory", "memory_format")
 
 
@@ -41,12 +43,15 @@ def _standard_normal(uniform: Callable[[], Tensor]) -> Tensor:
 class _Draws:
     """Each public method stands for the PyTorch function of its name."""
 
-    def __init__(self, key: Tensor) -> None:
+    def __init__(self, key: Tensor | None) -> None:
         self._key = key
 
     def _uniform(self, size: Sequence[int], like: Any = None) -> Tensor:
-        values = uniform_noise(self._key, tuple(size))
-        self._key = self._key + torch.tensor([0.0, 0, 0, 1], dtype=torch.float32)
+        if self._key is None:
+            values = torch.full(tuple(size), _STEADY_LEVEL)
+        else:
+            values = uniform_noise(self._key, tuple(size))
+            self._key = self._key + torch.tensor([0.0, 0, 0, 1], dtype=torch.float32)
         return values if like is None else values.to(like.device)
 
     def _normal(self, size: Sequence[int], like: Any = None) -> Tensor:
@@ -136,12 +141,19 @@ class _Draws:
 
 
 class KeyedNoise(TorchFunctionMode):
-    def __init__(self, key: Tensor) -> None:
+    """Without a key every number drawn is the same, so that rows can be compared with each other."""
+
+    def __init__(self, key: Tensor | None) -> None:
         super().__init__()
         self._draws, self.has_drawn = _Draws(key), False
         with unwatched():
             torch.rand(1, device="cpu")  # so that no `manual_seed` can give the state below
             self._generator_state = torch.get_rng_state()
+
+    @property
+    def key(self) -> Tensor | None:
+        """For the next draw."""
+        return self._draws._key
 
     def _is_seeded_by_model(self) -> bool:
         """Its draws are then PyTorch's own numbers, and stay so."""
@@ -159,3 +171,8 @@ class KeyedNoise(TorchFunctionMode):
                 self.has_drawn = True
                 return result.to(**placement) if placement else result
         return function(*args, **kwargs)
+
+
+def keyed(key: Tensor | None) -> contextlib.AbstractContextManager[Any]:
+    """Without a key, the draws stay PyTorch's own."""
+    return contextlib.nullcontext() if key is None else KeyedNoise(key)

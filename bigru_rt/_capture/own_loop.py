@@ -9,11 +9,13 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
+import torch
 from torch import Tensor
 
 from .._plan.graph import Node, Plan, ordered
 from .._plan.rewriting import scalar_of
 from .loop_watchers import FEWEST_STEPS, Driver, Enough, Search
+from .noise import TRIAL_KEY, keyed
 from .probes import Row
 from .recorder import Recorder
 from .sandbox import ModelCopy
@@ -53,6 +55,7 @@ class _LoopCursor:
 
     loop: OwnLoop
     row: Row
+    key: Tensor | None
     fed: int = 0
     tokens: list[int] = dataclasses.field(default_factory=list)
     scores: list[np.ndarray] = dataclasses.field(default_factory=list)
@@ -63,7 +66,7 @@ class _LoopCursor:
         if self.tokens[self.fed : self.fed + 1] != [token] or len(self.scores) <= self.fed:
             has_strayed = len(self.scores) > self.fed
             steps = self.fed + 1 if has_strayed else 2 * self.fed + _LOOK_AHEAD
-            driver = self.loop.drive(self.row, [*self.tokens[: self.fed], token], steps)
+            driver = self.loop.drive(self.row, [*self.tokens[: self.fed], token], steps, self.key)
             self.tokens, self.scores = driver.tokens, driver.scores
             if len(self.scores) <= self.fed:
                 raise ValueError(f"the model's loop ended after {len(self.scores)} tokens, and cannot go on")
@@ -112,10 +115,17 @@ class OwnLoop(Decoder):
     def _options(self, steps: int) -> dict[str, int]:
         return {} if self.bound is None else {self.bound: max(self._usual_bound, steps + 2)}
 
-    def drive(self, row: Row, tokens: Sequence[int], steps: int, model: ModelCopy | None = None) -> Driver:
+    def drive(
+        self,
+        row: Row,
+        tokens: Sequence[int],
+        steps: int,
+        key: Tensor | None = None,
+        model: ModelCopy | None = None,
+    ) -> Driver:
         driver = Driver(self.cut, tokens, steps, None)
         try:
-            self._call(row, [driver], self._options(steps), model)
+            self._call(row, [keyed(key), driver], self._options(steps), model)
         except Exception:
             if not driver.scores:  # else it has a longest output, or dislikes a forced token
                 raise
@@ -129,7 +139,8 @@ class OwnLoop(Decoder):
 
     def _find_bound(self, row: Row) -> None:
         """An int parameter is the bound if raising it gives the same steps and more."""
-        usual = self.drive(row, self._plain, 256).scores
+        key = torch.tensor(TRIAL_KEY)
+        usual = self.drive(row, self._plain, 256, key).scores
         for parameter in self.parameters[len(row) :] if len(usual) < 256 else ():
             if type(parameter.default) is not int and not (
                 parameter.default is None and "len" in parameter.name
@@ -137,7 +148,7 @@ class OwnLoop(Decoder):
                 continue
             self.bound, self._usual_bound = parameter.name, parameter.default or 0
             with contextlib.suppress(Exception):
-                longer = self.drive(row, self._plain, len(usual) + 2).scores
+                longer = self.drive(row, self._plain, len(usual) + 2, key).scores
                 if len(longer) > len(usual) and np.array_equal(longer[: len(usual)], usual, equal_nan=True):
                     return
             self.bound = None
@@ -183,11 +194,11 @@ class OwnLoop(Decoder):
     def tokens_to_try(self) -> list[int]:
         return [self._plain[0], *(t for t in self._likely_special(_SWEPT_IDS) if t not in self.stops)]
 
-    def cursor(self, row: Row) -> _LoopCursor:
-        return _LoopCursor(self, row)
+    def cursor(self, row: Row, key: Tensor | None = None) -> _LoopCursor:
+        return _LoopCursor(self, row, key)
 
     def run(self, row: Row, tokens: Sequence[int], model: ModelCopy | None = None) -> list[np.ndarray]:
-        scores = self.drive(row, tokens, len(tokens), model).scores
+        scores = self.drive(row, tokens, len(tokens), self.noise_key, model).scores
         if not scores:
             raise ValueError("the model's loop ended before its first token")
         return scores

@@ -12,7 +12,6 @@ from .._nests import leaves
 from .._plan.ops import concrete
 from .._plan.sizes import symbols_in
 from .._signature import OutputSpec, Signature
-from .arguments import to_array
 from .probes import Row
 from .settings import for_capture
 from .user_model import UserModel
@@ -22,14 +21,14 @@ _STEPS = 16
 Pair = tuple[np.ndarray, np.ndarray]  # the engine's values and the model's, flat
 
 
-def _batch_of(row: Row, signature: Signature) -> Batch | None:
+def _batch_of(model: UserModel, row: Row, signature: Signature) -> Batch | None:
     """None for a row of another shape than the plan takes."""
     shapes = [(spec.shape, tuple(x.shape[1:])) for spec, x in zip(signature.inputs, row)]
     found = {k: size for dims, shape in shapes for dim, size in zip(dims, shape) for k in symbols_in(dim)}
     sizes = [found[k] for k in sorted(found)]
     if any(tuple(concrete(dims, sizes)) != shape for dims, shape in shapes):
         return None
-    return Batch(np.array([sizes], np.int64), [np.ascontiguousarray(to_array(x)) for x in row])
+    return Batch(np.array([sizes], np.int64), model.columns(row)[: len(row) + signature.draws_noise])
 
 
 def _engine_results(engine: Engine, batch: Batch, signature: Signature) -> tuple[list[np.ndarray], list[int]]:
@@ -72,7 +71,7 @@ def rounding_error(
     """
     outputs: dict[int, list[Pair]] = {}
     for row in rows:
-        batch = _batch_of(row, signature)
+        batch = _batch_of(model, row, signature)
         results, tokens = ([], []) if batch is None else _engine_results(engine, batch, signature)
         if not results:
             continue

@@ -24,7 +24,7 @@ from .numbers import Traced, as_node, plain, source_of
 from .python.arrays import TracedArray
 from .rules import COMPLEX_RULES, RULES, Call, Index, call
 from .rules.arithmetic import converted
-from .rules.creation import assembled
+from .rules.creation import assembled, has_contents
 from .sandbox import ModelCopy
 from .trace import Trace, Unsupported, active, call_site
 
@@ -52,8 +52,9 @@ def _nodes_in(value: Any) -> list[Node]:
 
 
 class Recorder(TorchFunctionMode):
-    def __init__(self, model: ModelCopy, trace: Trace) -> None:
+    def __init__(self, model: ModelCopy, trace: Trace, noise_key: Tensor | None = None) -> None:
         super().__init__()
+        self._noise = noise.keyed(noise_key)
         self.model, self.survey, self.trace = model, model.survey(), trace
         self.aliases = Aliases(trace, self.survey.tensors)
         # Such a model is run in float32 throughout. In any other, a narrow float is there to round.
@@ -64,7 +65,7 @@ class Recorder(TorchFunctionMode):
     def recording(self) -> Iterator[None]:
         token = active.set(self.trace)
         try:
-            with HiddenCalls(self.trace, self.aliases), self:
+            with HiddenCalls(self.trace, self.aliases), self, self._noise:
                 yield
         finally:
             active.reset(token)
@@ -158,9 +159,7 @@ class Recorder(TorchFunctionMode):
         outputs = tensors_in(result if target is None else target)
         if not outputs and not (isinstance(result, (bool, int, float)) and tensors_in([args, kwargs])):
             return result
-        if base.startswith(("empty", "new_empty")) or (
-            base == "new" and not isinstance([*args, 0][1], (list, Tensor))
-        ):
+        if base.startswith(("empty", "new_empty")) or (base == "new" and not has_contents(args)):
             result.zero_()  # what the plan gives
         call.set(
             Call(

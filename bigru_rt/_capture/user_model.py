@@ -16,11 +16,13 @@ from torch import Tensor, nn
 from .._nests import leaves, map_nest
 from .._plan import build, ops
 from .._plan.graph import Node, Plan
+from .._plan.ops.noise import KEY_SHAPE
 from .._signature import OutputSpec, Signature
 from . import exactness, steps
 from .arguments import to_array, unwatched
 from .batch_axes import output_spec
 from .host_calls import tensors_in
+from .noise import TRIAL_KEY, KeyedNoise, keyed
 from .numbers import Traced, plain
 from .probes import Row
 from .python.copier import FollowingCopier
@@ -50,6 +52,8 @@ class Cursor(Protocol):
 
 
 class UserModel(abc.ABC):
+    noise_key: Tensor | None = None  # if the model draws random numbers: `run` and `record` hold them fixed
+
     def __init__(self, *functions: Callable[..., Any], batch_axes: Sequence[int] = ()) -> None:
         self.batch_axes = batch_axes  # of each input; none if all are batch-first
         self.sandbox = ModelSandbox(*functions)
@@ -81,6 +85,17 @@ class UserModel(abc.ABC):
         with inference():
             return work(model)
 
+    def find_noise(self, row: Row, tokens: Sequence[int]) -> None:
+        key = torch.tensor(TRIAL_KEY, dtype=torch.float32, device="cpu")
+        with KeyedNoise(key) as noise:
+            self.run(row, tokens)
+        self.noise_key = key if noise.has_drawn else None
+
+    def columns(self, row: Row) -> list[np.ndarray]:
+        """What the plan takes, to give what `run` gives."""
+        tensors = row if self.noise_key is None else (*row, self.noise_key[None])
+        return [np.ascontiguousarray(to_array(x)) for x in tensors]
+
     def tokens_to_try(self) -> list[int]:
         """Tokens on which Python may branch without the recorder's knowing."""
         return []
@@ -90,7 +105,7 @@ class UserModel(abc.ABC):
     ) -> tuple[Plan, Trace]:
         """The plan, with a guard on each loop over a length."""
         trace = Trace(list(sizes), signature.vocabulary, stop)
-        recorder = Recorder(self.sandbox.fresh(FollowingCopier), trace)
+        recorder = Recorder(self.sandbox.fresh(FollowingCopier), trace, self.noise_key)
         inputs = [ops.given(spec.shape, index) for index, spec in enumerate(signature.inputs)]
         with inference():
             tensors = self.arguments(row)
@@ -98,16 +113,23 @@ class UserModel(abc.ABC):
                 recorder.give(tensor, build.unsqueeze(node, spec.batch_axis))
                 if not spec.is_float and tensor.element_size() > 2:
                     exactness.require_input(trace, node, spec.name)
+            if self.noise_key is not None:
+                inputs.append(ops.given(KEY_SHAPE, len(inputs)))
+                recorder.give(self.noise_key, inputs[-1])
             results = self._recorded(recorder, tensors, tokens)
         return self._plan(recorder, inputs, results), trace
 
 
 class ForwardPass(UserModel):
-    def call(self, row: Row, model: ModelCopy | None = None) -> Any:
-        return self.on_copy(lambda copy: copy.functions[0](*self.arguments(row)), model)
+    def call(self, row: Row, key: Tensor | None = None, model: ModelCopy | None = None) -> Any:
+        def work(copy: ModelCopy) -> Any:
+            with keyed(key):
+                return copy.functions[0](*self.arguments(row))
+
+        return self.on_copy(work, model)
 
     def run(self, row: Row, tokens: Sequence[int], model: ModelCopy | None = None) -> list[np.ndarray]:
-        return [to_array(tensor) for tensor in tensors_in(self.call(row, model))]
+        return [to_array(tensor) for tensor in tensors_in(self.call(row, self.noise_key, model))]
 
     def output_specs(self, row: Row) -> Any:
         """Finds each output's batch axis, by giving the model the row twice."""
@@ -141,7 +163,7 @@ class Decoder(UserModel):
     are_probabilities = False
 
     @abc.abstractmethod
-    def cursor(self, row: Row) -> Cursor: ...
+    def cursor(self, row: Row, key: Tensor | None = None) -> Cursor: ...
 
     def _plan(self, recorder: Recorder, inputs: list[Node], results: list[Node]) -> Plan:
         return steps.decoder_plan(recorder.trace, inputs, results, self.are_probabilities)
@@ -156,10 +178,12 @@ class _StepCursor:
     decoder: StartAndStep
     model: ModelCopy
     state: Any
+    key: Tensor | None  # of the next random draw
 
     def step(self, token: int) -> np.ndarray:
-        with inference():
+        with inference(), keyed(self.key) as noise:
             scores, self.state = call_step(self.model, self.decoder.token(token), self.state)
+            self.key = noise and noise.key
             return to_array(scores).flatten()
 
     def step_batch(self, tokens: np.ndarray) -> np.ndarray:
@@ -170,7 +194,7 @@ class _StepCursor:
             return to_array(scores)
 
     def fork(self) -> _StepCursor:
-        return _StepCursor(self.decoder, *self.model.fork(self.state))
+        return _StepCursor(self.decoder, *self.model.fork(self.state), self.key)
 
 
 def call_step(model: ModelCopy, token: Tensor, state: Any) -> tuple[Tensor, Any]:
@@ -208,14 +232,15 @@ class StartAndStep(Decoder):
         with unwatched():
             return torch.tensor([token], device=self.device)
 
-    def cursor(self, row: Row, model: ModelCopy | None = None) -> _StepCursor:
+    def cursor(self, row: Row, key: Tensor | None = None, model: ModelCopy | None = None) -> _StepCursor:
         model = model or self.sandbox.fresh()
-        with inference():
-            return _StepCursor(self, model, model.functions[0](*self.arguments(row)))
+        with inference(), keyed(key) as noise:
+            state = model.functions[0](*self.arguments(row))
+            return _StepCursor(self, model, state, noise and noise.key)
 
     def run(self, row: Row, tokens: Sequence[int], model: ModelCopy | None = None) -> list[np.ndarray]:
         def decode(copy: ModelCopy) -> list[np.ndarray]:
-            cursor = self.cursor(row, copy)
+            cursor = self.cursor(row, self.noise_key, copy)
             scores = [cursor.step(tokens[0]).copy()]
             with contextlib.suppress(Exception):  # a decoder may have a longest output
                 scores.extend(cursor.step(token).copy() for token in tokens[1:])

@@ -57,8 +57,7 @@ def relative_error(got: np.ndarray, expected: np.ndarray) -> float:
     )
 
 
-def _in_engine(engine: Engine, probe: Probe, tokens: Sequence[int]) -> tuple[list[np.ndarray], list[Fault]]:
-    batch = Batch(np.array([probe.sizes], np.int64), [np.ascontiguousarray(to_array(x)) for x in probe.row])
+def _in_engine(engine: Engine, batch: Batch, tokens: Sequence[int]) -> tuple[list[np.ndarray], list[Fault]]:
     if not tokens:
         outputs, faults = engine.forward(batch)
         return [] if faults else [np.asarray(output[0]) for output in outputs], faults
@@ -85,7 +84,9 @@ def _disagreement(model: UserModel, probe: Probe, tokens: Sequence[int], got: li
     allowed = TOLERANCE + 30 * (np.maximum.accumulate(noise) if tokens else noise)
     again = [*map(relative_error, model.run(probe.row, tokens), expected)]
     if max(again) > TOLERANCE:
-        raise Unsupported("the model gives different results each time, as with dropout or noise")
+        raise Unsupported(
+            "the model gives different results each time, as with Python's or NumPy's random numbers"
+        )
     return float(errors[errors > allowed].max(initial=0))
 
 
@@ -97,14 +98,15 @@ def verify(
     if len(probes) > 1 and (sweep := model.tokens_to_try()):
         trials.append((probes[0]._replace(is_ordinary=False), sweep))
     for probe, fed in trials:
+        batch = Batch(np.array([probe.sizes], np.int64), model.columns(probe.row))
         try:
             expected = model.run(probe.row, fed)
         except Exception:
-            if probe.is_ordinary and not _in_engine(engine, probe, fed[:1])[1]:
+            if probe.is_ordinary and not _in_engine(engine, batch, fed[:1])[1]:
                 rejected.add(probe.sizes)
             continue
         accepted.add(probe.sizes)
-        got, faults = _in_engine(engine, probe, fed[: len(expected)])
+        got, faults = _in_engine(engine, batch, fed[: len(expected)])
         if error := _disagreement(model, probe, fed, got, expected):
             with StableTies():
                 expected = model.run(probe.row, fed)

@@ -58,12 +58,20 @@ class Replay:
         arrays = (np.array(column if row is None else column[row][None]) for column in batch.columns)
         return tuple(torch.from_numpy(array).to(example) for array, example in zip(arrays, self._example))
 
-    def alone(self, run: Callable[[Row], T], batch: Batch, row: int) -> T:
+    def has_keys(self, batch: Batch) -> bool:
+        """Each row then draws its own random numbers, as it would in the plan."""
+        return len(batch.columns) > len(self._example)
+
+    def may_share(self, batch: Batch) -> bool:
+        return self.independence.allows(batch) and not self.has_keys(batch)
+
+    def alone(self, run: Callable[[Row, torch.Tensor | None], T], batch: Batch, row: int) -> T:
         def name() -> str:
             inputs = " and ".join(spec.name for spec in self.signature.inputs)
             return f"row {batch.number(row)} of {inputs or 'the batch'}"
 
-        return _blamed(lambda: run(self.inputs(batch, row)), name, batch.misfit)
+        key = torch.tensor(batch.columns[-1][row]) if self.has_keys(batch) else None
+        return _blamed(lambda: run(self.inputs(batch, row), key), name, batch.misfit)
 
     def prefill(self, batch: Batch) -> Session:
         stepper = ReplayStepper(self, batch)
@@ -75,7 +83,7 @@ class Replay:
         model = self.user_model
         if not isinstance(model, StartAndStep) or request.attention or native.unavailable_reason():
             return None
-        if self.independence.allows(batch):
+        if self.independence.allows(batch) or self.has_keys(batch):
             return None
         hosted = self._hosted = self._hosted or HostedDecoder(model, self.signature.vocabulary)
         pieces = []
@@ -103,7 +111,7 @@ class Replay:
         if len(batch) == 1:
             return [array[None] for array in alone(0)]
         check = self.independence
-        if check.allows(batch):
+        if self.may_share(batch):
             compared = check.rows_to_compare(batch)
             outputs = check.together(together, is_watched=bool(compared))
             if outputs and all(check.agree(x[k], y) for k in compared for x, y in zip(outputs, alone(k))):
@@ -151,7 +159,7 @@ class ReplayStepper(Stepper):
 
     def start(self) -> None:
         model, batch, check = self._replay.user_model, self._batch, self._replay.independence
-        if isinstance(model, StartAndStep) and check.allows(batch):
+        if isinstance(model, StartAndStep) and self._replay.may_share(batch):
             self._compared = check.rows_to_compare(batch)
             inputs = self._replay.inputs(batch)
             self._shared = check.together(lambda: model.cursor(inputs), is_watched=bool(self._compared))

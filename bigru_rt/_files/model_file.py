@@ -17,6 +17,7 @@ from .._nests import fields_of, is_record
 from .._plan import serial
 from .._plan.graph import Plan
 from .._plan.ops import require
+from .._plan.ops.noise import KEY_SHAPE
 from .._plan.sizes import symbol
 from .._signature import InputSpec, OutputSpec, Signature
 from .._text import Tokenizer
@@ -97,6 +98,7 @@ def _contents(model: SavedModel) -> tuple[dict[str, Any], dict[str, np.ndarray]]
         "eos_ids": signature.eos_ids,
         "pad_id": signature.pad_id,
         "scores": signature.scores,
+        "draws_noise": signature.draws_noise,
         "precision": model.precision,
         "notes": model.notes,
     }
@@ -110,22 +112,27 @@ def _contents(model: SavedModel) -> tuple[dict[str, Any], dict[str, np.ndarray]]
 
 
 def _signature(description: Any, plan: Any) -> Signature:
+    draws_noise, given = bool(description.get("draws_noise")), [*plan.inputs]
+    require(not draws_noise or given.pop().shape == KEY_SHAPE, "the noise has no key")
     inputs = tuple(
         InputSpec(str(name), dtype, x.shape, *map(serial.whole, batch_axis))  # which version 1 lacks
-        for (name, dtype, *batch_axis), x in zip(description["inputs"], plan.inputs, strict=True)
+        for (name, dtype, *batch_axis), x in zip(description["inputs"], given, strict=True)
     )
     require(all(spec.batch_axis <= len(spec.shape) for spec in inputs), "bad batch axis")
     sizes = {dim for spec in inputs for dim in spec.shape if not isinstance(dim, int)}
     require(sizes == {symbol(k) for k in range(plan.input_symbols)}, "the inputs do not give the symbols")
     require(all(spec.dtype in _DTYPES for spec in inputs), "unknown dtype")
     if plan.step is None:
-        return Signature(inputs, _nest_from_json(description["outputs"], [x.rank for x in plan.outputs]))
+        outputs = _nest_from_json(description["outputs"], [x.rank for x in plan.outputs])
+        return Signature(inputs, outputs, draws_noise=draws_noise)
     (vocabulary,), bos_id = plan.step.scores.shape, description["bos_id"]
     eos_ids, pad_id = tuple(map(serial.whole, description["eos_ids"])), description["pad_id"]
     require(all(token < vocabulary for token in eos_ids), "an EOS id is outside the vocabulary")
     require(type(pad_id) is int and -(2**63) <= pad_id < 2**63, "bad pad_id")
     bos_id = None if bos_id is None else serial.whole(bos_id)
-    return Signature(inputs, None, vocabulary, bos_id, eos_ids, pad_id, str(description["scores"]))
+    return Signature(
+        inputs, None, vocabulary, bos_id, eos_ids, pad_id, str(description["scores"]), draws_noise
+    )
 
 
 def _from_contents(stored: container.Contents, name: str) -> SavedModel:

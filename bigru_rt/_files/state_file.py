@@ -20,7 +20,7 @@ Fingerprint = Callable[[int], str]  # of the model's weights, for a version of t
 
 
 class SavedState(NamedTuple):
-    columns: Sequence[Column]
+    columns: Sequence[Column]  # the inputs, and then any keys of noise
     histories: list[History]
     slots: list[Slots]  # a row that has none is fed its whole history again
     after_space: frozenset[int]  # the rows whose text ends in a space
@@ -48,6 +48,8 @@ def save(
     for k, (spec, column) in enumerate(zip(signature.inputs, state.columns)):
         dtype = "float64" if spec.dtype == "float64" else "float32" if spec.is_float else "int64"
         tensors |= _joined(f"input.{k}", list(column), dtype)
+    if keys := state.columns[len(signature.inputs) :]:
+        tensors["noise"] = np.asarray(keys[0], np.float32)
     slots = {row: values for row, values in enumerate(state.slots) if values is not None}
     for k, slot in enumerate(zip(*slots.values())):
         tensors |= _joined(f"slot.{k}", slot, "float32")
@@ -118,5 +120,6 @@ def load(path: str | os.PathLike[str], signature: Signature, fingerprint: Finger
         after_space = frozenset(
             row for row in map(whole, description.get("after_space", ())) if row < len(rows)
         )
-        columns = [_split(f"input.{k}", tensors) for k in range(len(signature.inputs))]
+        columns: list[Column] = [_split(f"input.{k}", tensors) for k in range(len(signature.inputs))]
+        columns += [tensors["noise"]] if "noise" in tensors else []
         return SavedState(columns, histories, slots, after_space, bool(description["torch"]))

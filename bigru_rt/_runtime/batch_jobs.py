@@ -22,6 +22,7 @@ def generate_part(
     """`numbers` are the rows' places in the whole batch, which pick the random streams of a single seed."""
     model = runtime._model
     call = parse_keywords(model, inputs, prompt, dict(settings))
+    model.seeded(call.batch, settings.get("seed"), numbers)
     if settings.get("seed") is not None and call.request.search is None:
         call = call.one_row_a_sample(numbers)
     return decoding.generate(model, call)
@@ -66,4 +67,6 @@ class OneOutput:
         """A list if the rows differ in shape."""
         model = self._forward._model
         batch, device = model.read(inputs)
-        return each_row(output_columns(model, batch)[self._spec.index], self._spec, device)
+        return each_row(
+            output_columns(model, model.seeded(batch, None))[self._spec.index], self._spec, device
+        )

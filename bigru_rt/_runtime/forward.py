@@ -101,10 +101,14 @@ class Forward(Compiled):
 
     _chunked: tuple[CompiledModel, Plan] | None = None  # a model, and its plan for chunks
 
-    def __call__(self, *inputs: Any) -> Any:
-        """What the model returns. An output whose shape differs between rows is a list of rows."""
+    def __call__(self, *inputs: Any, seed: Any = None) -> Any:
+        """What the model returns. An output whose shape differs between rows is a list of rows.
+
+        `seed` fixes the model's random draws, if it makes any.
+        """
         model = self._model
-        return forward(model, *model.read(inputs))
+        batch, device = model.read(inputs)
+        return forward(model, model.seeded(batch, seed), device)
 
     def chunked(self) -> ChunkedForward:
         """Takes a long sequence piece by piece. For models that only look back, such as one-way GRUs."""
@@ -113,6 +117,8 @@ class Forward(Compiled):
             try:
                 if model.unoptimised_plan is None:
                     raise NotCausal("it runs in its own code")
+                if model.signature.draws_noise:
+                    raise NotCausal("it draws random numbers")
                 known = self._chunked = model, optimise(in_chunks(model.unoptimised_plan))
             except NotCausal as error:
                 raise ValueError(f"the model cannot be fed in chunks: {error}") from None

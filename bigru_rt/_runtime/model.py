@@ -13,13 +13,14 @@ from .._fallback import FallbackEngine, Options
 from .._files import container, fingerprint
 from .._files.model_file import SavedModel
 from .._plan.graph import Plan
+from .._plan.ops.noise import noise_keys
 from .._plan.optimise import optimise
 from .._signature import Signature
 from .._text import Context, Tokenizer, missing_tokenizer, texts_in
 from .arrays import as_array
 from .inputs import InputReader
 from .limits import Limits, check_limit
-from .settings import settings_parser
+from .settings import draw_seed, settings_parser
 
 if TYPE_CHECKING:
     from .._fallback.replay import Replay
@@ -45,6 +46,7 @@ class CompiledModel:
         self.tokenizer: Tokenizer | None = None
         self.source_tokenizer: Tokenizer | None = None
         self.reader = InputReader(signature.inputs)
+        self.reader.takes_ids &= not signature.draws_noise
         self.parse_settings = settings_parser(options.backend)
         self._fingerprints: dict[int, str] = {}
 
@@ -101,6 +103,20 @@ class CompiledModel:
         if batch.misfit and self.engine.refusal:
             raise ValueError(batch.misfit)
         return batch, device
+
+    def seeded(self, batch: Batch, seed: Any, numbers: np.ndarray | None = None) -> Batch:
+        """With each row's key, if the model draws. `numbers` are the rows' places in a larger batch."""
+        needs_keys = self.signature.draws_noise and (self.plan is not None or seed is not None)
+        if needs_keys or seed is not None:
+            records, streams_count_up, _ = self.parse_settings({"seed": seed}, len(batch), True, draw_seed)
+        if needs_keys:
+            places = np.arange(len(batch)) if numbers is None else numbers
+            streams = (places * streams_count_up).astype(np.uint64)
+            batch.columns = [
+                *batch.columns[: len(self.signature.inputs)],
+                noise_keys(records["seed"], streams),
+            ]
+        return batch
 
     def encoded(self, value: Any, name: str, source: bool = False, after: Sequence[Context] = ()) -> Any:
         """Token ids for a text or a list of texts; anything else as it is. `after` has one context a row."""

@@ -84,6 +84,8 @@ def parse_call(
 ) -> Call:
     batch, device, ids, contexts = read_prompted(model, inputs, prompt)
     request = parse_request(model, settings, len(batch.symbols), function)
+    if model.signature.draws_noise:
+        model.seeded(batch, settings.get("seed"))
     request.prompt = ids
     return Call(batch, request, device, contexts)
 

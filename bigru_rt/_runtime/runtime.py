@@ -72,8 +72,8 @@ class Runtime(Compiled):
 
         return pieces()
 
-    def prefill(self, *inputs: Any, rows: int | None = None) -> State:
-        """Runs the start and feeds nothing. `rows` is for a model without inputs."""
+    def prefill(self, *inputs: Any, rows: int | None = None, seed: Any = None) -> State:
+        """Runs the start and feeds nothing. `rows` is for a model without inputs, and `seed` for noise."""
         model = self._model
         batch, device = model.read(inputs)
         if rows is not None:
@@ -82,14 +82,14 @@ class Runtime(Compiled):
             rows = count("rows", rows, least=0)
             check_limit(model.limits, "max_rows", rows, "rows")
             batch = Batch.without_inputs(rows)
-        session = model.engine.prefill(batch.copy())
+        session = model.engine.prefill(model.seeded(batch.copy(), seed))
         return State(model, Snapshot(session, device, is_unsized=not inputs and rows is None))
 
     def restore(self, path: str | os.PathLike[str]) -> State:
         """A state that `State.save` wrote, for this model."""
         return restored(self._model, path)
 
-    def score(self, *inputs: Any, targets: Any, prompt: Any = None) -> Any:
+    def score(self, *inputs: Any, targets: Any, prompt: Any = None, seed: Any = None) -> Any:
         """Each target's log-probability after those before it: float32 [rows, longest], 0 past the end."""
         model, bos_id = self._model, self._model.signature.bos_id
         batch, device, prompts, contexts = read_prompted(model, inputs, prompt)
@@ -99,7 +99,7 @@ class Runtime(Compiled):
             batch = Batch.without_inputs(wanted.rows)
         require_rows(wanted, len(batch), "targets")
         logprobs = np.zeros((len(batch), np.diff(wanted.offsets).max(initial=0)), np.float32)
-        for rows, chunk in batch.chunks(model.engine.chunk_rows):
+        for rows, chunk in model.seeded(batch, seed).chunks(model.engine.chunk_rows):
             session = model.engine.prefill(chunk)
             if bos_id is not None:
                 session.append(Ragged.of([[bos_id]]), "bos_id")

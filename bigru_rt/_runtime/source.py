@@ -67,7 +67,9 @@ class ModelSource:
         if isinstance(user_model, Decoder):
             user_model.are_probabilities = signature.scores == "probabilities"
         exact = replace(options, precision="float32")
-        found = capture(user_model, self.rows, signature, lambda plan: on_cpu(plan, exact).engine)
+        found = capture(
+            user_model, self.rows, signature, lambda plan: on_cpu(plan, exact).engine, follows_noise=True
+        )
         replay = Replay(user_model, found.signature, self.rows[0])
         for caution in found.cautions:
             warn(caution)

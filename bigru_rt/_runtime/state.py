@@ -14,6 +14,7 @@ from .._fallback import FallbackSession
 from .._files import container, state_file
 from .._locks import ProcessLock
 from .._plan.ops import require
+from .._plan.ops.noise import KEY_SHAPE
 from .._text import Context, texts_in
 from .arrays import as_array, as_ids, device_of, id_rows, like, require_rows
 from .limits import check_limit
@@ -151,17 +152,20 @@ class State:
 def _batch_of(model: CompiledModel, columns: Sequence[Column]) -> Batch:
     """A file has the rows first, and so has a list."""
     specs = model.signature.inputs
-    return model.read([list(column) if spec.batch_axis else column for column, spec in zip(columns, specs)])[
-        0
-    ]
+    batch, _ = model.read(
+        [list(column) if spec.batch_axis else column for column, spec in zip(columns, specs)]
+    )
+    return batch
 
 
 def restored(model: CompiledModel, path: str | os.PathLike[str]) -> State:
     saved = state_file.load(path, model.signature, model.fingerprint)
     with container.malformed(os.fspath(path), "cannot be restored"):
         rows = len(saved.histories)
-        batch = _batch_of(model, saved.columns) if saved.columns else Batch.without_inputs(rows)
+        batch = _batch_of(model, saved.columns) if model.signature.inputs else Batch.without_inputs(rows)
         require(len(batch) == rows, "the inputs have another number of rows")
+        if keys := saved.columns[len(model.signature.inputs) :]:
+            batch.columns = [*batch.columns, np.reshape(keys[0], (rows, *KEY_SHAPE))]
         session = model.engine.prefill(batch, saved.histories, saved.slots)
         session.feed(spared=1)
     torch = sys.modules.get("torch") if saved.gives_torch else None

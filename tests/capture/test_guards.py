@@ -12,7 +12,6 @@ import pytest
 import torch
 from capture.reference import assert_close, assert_same_decoder, compiled, lively, scores_alone
 from torch import nn
-from torch.nn import functional as F
 
 import bigru_rt
 
@@ -191,7 +190,7 @@ def test_the_rest_of_the_model_stays_native(kind, native, cause):
 def test_a_random_model_is_not_frozen_into_one_draw():
     class Noisy(Plain):
         def step(self, token, hidden):
-            return super().step(token, F.dropout(hidden, 0.5, training=True))
+            return super().step(token, hidden * random.random())
 
     model = built(Noisy)
     with pytest.warns(bigru_rt.FallbackWarning, match="different results each time"):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -92,10 +93,15 @@ def new_tensor(_: Node, data: Any) -> Node:
     return tensor(data)
 
 
+def has_contents(args: Sequence[Any]) -> bool:
+    """Of a call of `x.new`."""
+    return len(args) == 2 and not isinstance(args[1], (int, np.integer, torch.Size))
+
+
 @rule("new")
 def new(x: Node, *data: Any) -> Node:
     """The old constructor, which takes contents or sizes."""
-    if data and isinstance(data[0], (list, Node)):
+    if has_contents(call.get().args):
         return tensor(data[0])
     return new_zeros(x, *data or [0])
 

@@ -14,6 +14,8 @@ from .nodes import new_node, require
 KEY_SHAPE = (4,)  # three pieces of a seed, and the number of draws so far
 KEY_BITS = 21  # of each piece
 _STEP = 0x9E3779B97F4A7C15 - 2**64
+_SHIFTS = np.arange(4, dtype=np.uint64) * np.uint64(KEY_BITS)
+_MASKS = np.array([2**KEY_BITS - 1] * 3 + [0], np.uint64)
 
 
 def _mixed(x: Any) -> Any:
@@ -24,6 +26,12 @@ def _mixed(x: Any) -> Any:
 
     x = folded(x, 30) * (0xBF58476D1CE4E5B9 - 2**64)
     return folded(folded(x, 27) * (0x94D049BB133111EB - 2**64), 31)
+
+
+def noise_keys(seeds: np.ndarray, streams: np.ndarray) -> np.ndarray:
+    """float32 [rows, 4], from uint64 [rows] or [1]."""
+    numbers = seeds + streams * np.uint64(_STEP + 2**64)
+    return (numbers[:, None] >> _SHIFTS & _MASKS).astype(np.float32)
 
 
 def noise_levels(key: Any, places: Any) -> Any:
