@@ -44,3 +44,4 @@ class Signature:
     scores: str = "logits"
     # Either:
     draws_noise: bool = False  # the plan then takes one more input, each row's key
+    is_stream: bool = False  # a forward pass that was compiled for live signals

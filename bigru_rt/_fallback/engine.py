@@ -157,12 +157,6 @@ class FallbackEngine:
         self.tell_replayed(faults, batch)
         return outputs
 
-    def forward_other(self, plan: Plan, batch: Batch, refusal: str) -> list[Column]:
-        """Runs another form of the model, for which the user's code cannot stand in."""
-        outputs, faults = self.run(lambda placement: placement.engine_for(plan, self.options).forward(batch))
-        raise_errors(faults, batch, self.signature, None, refusal)
-        return outputs
-
     def prefill(
         self, batch: Batch, histories: list[History] | None = None, slots: list[Slots] | None = None
     ) -> FallbackSession:

@@ -8,6 +8,7 @@ from collections.abc import Iterable, Sequence
 import numpy as np
 
 from .._plan.graph import Plan
+from .._plan.streaming import FramePlan
 from .container import raw
 
 
@@ -34,3 +35,8 @@ def of_plan(plan: Plan, version: int) -> str:
     uses = [operand for node in plan.nodes for operand in node.inputs]
     uses += [*plan.outputs, *(root for step in plan.steps for root in step.roots)]
     return _joined(digests[node] for node in uses if node in digests)
+
+
+def of_stream(weights: str, frames: FramePlan) -> str:
+    """A stream's file also depends on how its slots are laid out."""
+    return _joined([weights.encode(), repr((tuple(frames.timing), frames.slot_shapes)).encode()])

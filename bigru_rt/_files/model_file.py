@@ -101,6 +101,7 @@ def _contents(model: SavedModel) -> tuple[dict[str, Any], dict[str, np.ndarray]]
         "draws_noise": signature.draws_noise,
         "precision": model.precision,
         "notes": model.notes,
+        "stream": signature.is_stream,
     }
     with container.malformed("the model", "cannot be saved"):  # better now than when it is loaded
         stored = json.loads(json.dumps(description))
@@ -124,7 +125,7 @@ def _signature(description: Any, plan: Any) -> Signature:
     require(all(spec.dtype in _DTYPES for spec in inputs), "unknown dtype")
     if plan.step is None:
         outputs = _nest_from_json(description["outputs"], [x.rank for x in plan.outputs])
-        return Signature(inputs, outputs, draws_noise=draws_noise)
+        return Signature(inputs, outputs, draws_noise=draws_noise, is_stream=bool(description.get("stream")))
     (vocabulary,), bos_id = plan.step.scores.shape, description["bos_id"]
     eos_ids, pad_id = tuple(map(serial.whole, description["eos_ids"])), description["pad_id"]
     require(all(token < vocabulary for token in eos_ids), "an EOS id is outside the vocabulary")

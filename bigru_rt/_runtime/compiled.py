@@ -71,6 +71,10 @@ class Compiled:
 
 def _pickled_code(model: CompiledModel, unsavable: str | None) -> bytes | None:
     """The user's model, if a row may need it and it can be pickled."""
+    if model.signature.is_stream:  # the user's code never takes over a stream
+        if unsavable:
+            raise pickle.PicklingError(unsavable)
+        return None
     may_replay = not model.options.strict and model.plan and any(n.op == "guard" for n in model.plan.nodes)
     if model.source is None or model.engine.replay is None or not (unsavable or may_replay):
         return None

@@ -15,17 +15,24 @@ from .._torch import require_torch
 from .forward import Forward
 from .model import CompiledModel
 from .runtime import Runtime
+from .streams.streamer import Streamer, device_for_streams
+
+_NO_STATE: Any = object()
+
+
+def _require_compilable(functions: dict[str, Any]) -> None:
+    require_torch("compiling a model")
+    for name, function in functions.items():
+        if not callable(function):
+            raise TypeError(f"{name} must be callable, not {type(function).__name__}")
 
 
 def _compiled(
     kind: str, functions: dict[str, Any], example: Any, signature: Signature, options: Options
 ) -> CompiledModel:
-    require_torch("compiling a model")
+    _require_compilable(functions)
     from .source import ModelSource
 
-    for name, function in functions.items():
-        if not callable(function):
-            raise TypeError(f"{name} must be callable, not {type(function).__name__}")
     return ModelSource.of(kind, tuple(functions.values()), example, signature).build(options)
 
 
@@ -99,6 +106,30 @@ def compile_forward(
     return Forward(_compiled("forward", {"fn": fn}, example, Signature(()), options))
 
 
+def compile_stream(
+    model: Callable[..., Any],
+    *,
+    example: Any,
+    state: Any = _NO_STATE,
+    device: Any = "auto",
+    backend: str = "auto",
+    threads: int | None = None,
+    precision: str = "float32",
+    strict: bool = False,
+) -> Streamer:
+    """Compiles `y = model(x)` over a whole signal into a form that takes its frames as they arrive.
+
+    `example` is a tuple of inputs [rows, time, ...]. With `state`, the model is `y, state = model(x, state)`,
+    and that is its first state.
+    """
+    options = Options(device_for_streams(device), backend, threads, precision, strict)
+    _require_compilable({"model": model})
+    from .streams.source import StreamSource
+
+    first_state = () if state is _NO_STATE else (state,)
+    return Streamer(StreamSource.of_model(model, first_state, example).build(options))
+
+
 def load(
     path: str | os.PathLike[str],
     *,
@@ -108,7 +139,7 @@ def load(
     precision: str | None = None,
     strict: bool = False,
 ) -> Any:
-    """The `Runtime` or `Forward` that was saved, by default at the precision that it had.
+    """The `Runtime`, `Forward` or `Streamer` that was saved, by default at the precision that it had.
 
     On the CPU this needs neither the model's code nor torch.
     """
@@ -117,5 +148,10 @@ def load(
     if precision is None:
         with container.malformed(os.fspath(path)):
             options = replace(options, precision=saved.precision)
+    if saved.signature.is_stream:
+        options = replace(options, device=device_for_streams(options.device))
     model = CompiledModel.from_saved(saved, options, os.fspath(path))
+    if model.signature.is_stream:
+        with container.malformed(os.fspath(path), "cannot be loaded"):
+            return Streamer(model)
     return Runtime(model) if model.signature.vocabulary else Forward(model)

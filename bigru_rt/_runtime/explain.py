@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections import Counter
 
 from .._plan.graph import Node, Plan
+from .._plan.streaming import FramePlan
 from .inputs import shape_text
 from .model import CompiledModel
 
@@ -49,6 +50,15 @@ def work_of(plan: Plan) -> list[str]:
     ]
 
 
+def _work_of_stream(frames: FramePlan) -> list[str]:
+    timing, shapes = frames.timing, [str(list(shape)) for shape in frames.slot_shapes[:-1]]
+    return [
+        *_listed(f"Each step, of {timing.hop} frame(s) in and {timing.rate} out", frames.steady.start_nodes),
+        f"Carried between steps: {', '.join(shapes) or 'nothing'}",
+        f"Delay: {timing.delay} frame(s) of output",
+    ]
+
+
 def explain(model: CompiledModel) -> str:
     inputs = ", ".join(f"{spec.name} {spec.dtype} {shape_text(spec)}" for spec in model.signature.inputs)
     lines = [f"Inputs: {inputs or 'none'}"]
@@ -57,9 +67,12 @@ def explain(model: CompiledModel) -> str:
             "Runs in the model's own PyTorch code: rows together if they are independent, else one at a time."
         )
     else:
-        lines += [*model.engine.placement.engine.describe(), *work_of(model.plan)]
-        if guards := dict.fromkeys(node["reason"] for node in model.plan.nodes if node.op == "guard"):
-            outcome = "raises" if model.engine.refusal else "runs in the model's own code"
+        is_stream = model.signature.is_stream
+        plan = model.frame_plan.edge if is_stream else model.plan
+        lines += model.engine.placement.engine.describe()
+        lines += _work_of_stream(model.frame_plan) if is_stream else work_of(plan)
+        if guards := dict.fromkeys(node["reason"] for node in plan.nodes if node.op == "guard"):
+            outcome = "raises" if model.engine.refusal or is_stream else "runs in the model's own code"
             lines += [f"Guards (a row that fails one {outcome}):", *(f"  {reason}" for reason in guards)]
         lines += [*_notes(model), _BLIND_SPOTS]
     lines += (

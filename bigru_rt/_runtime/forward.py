@@ -10,16 +10,17 @@ from typing import Any
 import numpy as np
 
 from .._backends.interface import Batch, Column
+from .._fallback.faults import raise_errors
 from .._nests import leaves, map_nest
 from .._plan import ops
-from .._plan.causal import NotCausal, in_chunks
-from .._plan.graph import Plan
-from .._plan.optimise import optimise
 from .._plan.sizes import symbols_in
+from .._plan.streaming import NotCausal
 from .._signature import OutputSpec
 from .arrays import like
 from .compiled import Compiled
 from .model import CompiledModel
+from .streams.frames import as_frames, split_frames
+from .streams.portable import PortableStream, PortableStreams
 
 
 def _typed(array: np.ndarray, spec: OutputSpec, device: Any) -> Any:
@@ -99,8 +100,6 @@ def forward(model: CompiledModel, batch: Batch, device: Any) -> Any:
 class Forward(Compiled):
     """A model without decoding, from `compile_forward` or `load`."""
 
-    _chunked: tuple[CompiledModel, Plan] | None = None  # a model, and its plan for chunks
-
     def __call__(self, *inputs: Any, seed: Any = None) -> Any:
         """What the model returns. An output whose shape differs between rows is a list of rows.
 
@@ -112,40 +111,38 @@ class Forward(Compiled):
 
     def chunked(self) -> ChunkedForward:
         """Takes a long sequence piece by piece. For models that only look back, such as one-way GRUs."""
-        model, known = self._model, self._chunked
-        if known is None or known[0] is not model:
-            try:
-                if model.unoptimised_plan is None:
-                    raise NotCausal("it runs in its own code")
-                if model.signature.draws_noise:
-                    raise NotCausal("it draws random numbers")
-                known = self._chunked = model, optimise(in_chunks(model.unoptimised_plan))
-            except NotCausal as error:
-                raise ValueError(f"the model cannot be fed in chunks: {error}") from None
-        return ChunkedForward(*known)
+        return ChunkedForward(self._model)
 
 
 class ChunkedForward:
     """The state between the chunks of one batch of sequences. A call that raises leaves it as it was."""
 
-    def __init__(self, model: CompiledModel, plan: Plan) -> None:
-        self._model, self._plan = model, plan
-        self._carried: list[np.ndarray] | None = None
+    def __init__(self, model: CompiledModel) -> None:
+        try:
+            self._model, self._streams = model, PortableStreams(model.frame_plan, model.engine)
+        except NotCausal as error:
+            raise ValueError(f"the model cannot be fed in chunks: {error}") from None
+        if delay := model.frame_plan.timing.delay:
+            raise ValueError(
+                f"the model cannot be fed in chunks: it looks {delay} position(s) ahead. "
+                "bigru_rt.compile_stream delays its output by that much"
+            )
+        self._rows: list[PortableStream] = []
 
     def feed(self, *inputs: Any) -> Any:
         """The model's outputs: those for each position cover this chunk, and the others all that was fed."""
-        model, plan = self._model, self._plan
+        model, plan = self._model, self._streams.frames
         batch, device = model.read(inputs)
         if batch.misfit:
             raise ValueError(batch.misfit)
-        if self._carried and len(self._carried[0]) != len(batch):
-            raise ValueError(f"this chunk has {len(batch)} rows, but the first had {len(self._carried[0])}")
+        if self._rows and len(self._rows) != len(batch):
+            raise ValueError(f"this chunk has {len(batch)} rows, but the first had {len(self._rows)}")
         if not len(batch):
             return forward(model, batch, device)
-        states = plan.inputs[len(inputs) :]
-        carried = self._carried or [np.zeros((len(batch), *ops.concrete(x.shape, ())), "f") for x in states]
-        batch.columns = [*batch.columns, *carried]
-        outputs = model.engine.forward_other(plan, batch, refusal="that code cannot be fed in chunks")
-        result = assembled(model, batch, outputs, device)
-        self._carried = [np.array(output, np.float32) for output in outputs[-len(states) :]]
+        rows = [row.fork() for row in self._rows] or [self._streams.open() for _ in range(len(batch))]
+        chunks = [as_frames(row, plan) for row in zip(*batch.columns)]
+        outputs, summaries, faults = self._streams.feed(rows, chunks, False)
+        raise_errors(faults, batch, model.signature, None, "that code cannot be fed in chunks")
+        result = assembled(model, batch, split_frames(plan, outputs, summaries), device)
+        self._rows = rows
         return result

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -15,6 +16,7 @@ from .._files.model_file import SavedModel
 from .._plan.graph import Plan
 from .._plan.ops.noise import noise_keys
 from .._plan.optimise import optimise
+from .._plan.streaming import FramePlan, NotCausal
 from .._signature import Signature
 from .._text import Context, Tokenizer, missing_tokenizer, texts_in
 from .arrays import as_array
@@ -54,12 +56,26 @@ class CompiledModel:
     def options(self) -> Options:
         return self.engine.options
 
+    @cached_property
+    def frame_plan(self) -> FramePlan:
+        """A forward pass in its streaming form. Raises NotCausal if it has none."""
+        if self.plan is None:
+            raise NotCausal("it runs in its own code")
+        if self.signature.draws_noise:
+            raise NotCausal("it draws random numbers")
+        return FramePlan(self.plan)
+
     @staticmethod
     def from_saved(saved: SavedModel, options: Options, name: str) -> CompiledModel:
         with container.malformed(name, "cannot be loaded"):
             model = CompiledModel(saved.signature, saved.plan, options, saved.notes)
         placement = model.engine.placement
-        if model.plan and placement and isinstance(placement.engine, NativeEngine):
+        if (
+            model.plan
+            and placement
+            and isinstance(placement.engine, NativeEngine)
+            and not saved.signature.is_stream
+        ):
             placement.engine.take_over_weights(saved.plan, model.plan)
         model.tokenizer, model.source_tokenizer = saved.tokenizer, saved.source_tokenizer
         return model

@@ -20,7 +20,7 @@ from .._capture.user_model import ForwardPass
 from .._capture.verify import relative_error
 from .._fallback import Options, on_cpu
 from .._plan import ops
-from .._plan.causal import NotCausal, as_decoder
+from .._plan.streaming import NotCausal, as_decoder
 from .._signature import Signature
 from .model import CompiledModel
 

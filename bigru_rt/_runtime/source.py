@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from .._capture.batch_axes import Observe, first_scores, loop_scores, outputs
-from .._capture.capture import capture
+from .._capture.capture import Captured, MakeEngine, capture
 from .._capture.own_loop import NoStepFound, OwnLoop
 from .._capture.precision import rounding_error
 from .._capture.probes import Row
@@ -27,7 +27,7 @@ _LARGE_ERROR = 0.05
 
 @dataclass(frozen=True)
 class ModelSource:
-    kind: str  # "steps", "loop" or "forward"
+    kind: str  # "steps", "loop", "forward" or "stream"
     functions: tuple[Callable[..., Any], ...]
     rows: list[Row]
     signature: Signature  # as far as the user has stated it
@@ -60,16 +60,17 @@ class ModelSource:
                 f"the model fails on the first row of `example`: {type(error).__name__}: {error}"
             ) from error
 
-    def build(self, options: Options) -> CompiledModel:
+    def _captured(self, make: MakeEngine) -> tuple[Captured, UserModel]:
         user_model, signature = self._user_model(), self.signature
         if isinstance(user_model, OwnLoop) and user_model.cut.samples:
             signature = replace(signature, scores="probabilities")
         if isinstance(user_model, Decoder):
             user_model.are_probabilities = signature.scores == "probabilities"
+        return capture(user_model, self.rows, signature, make, follows_noise=True), user_model
+
+    def build(self, options: Options) -> CompiledModel:
         exact = replace(options, precision="float32")
-        found = capture(
-            user_model, self.rows, signature, lambda plan: on_cpu(plan, exact).engine, follows_noise=True
-        )
+        found, user_model = self._captured(lambda plan: on_cpu(plan, exact).engine)
         replay = Replay(user_model, found.signature, self.rows[0])
         for caution in found.cautions:
             warn(caution)

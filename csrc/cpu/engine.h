@@ -45,6 +45,7 @@ struct Workspace {
   std::vector<Sampler> samplers;             // for each thread
   std::vector<Row> spare_rows;               // of finished sequences, for their memory
   std::vector<Row*> chunk, group;
+  bool odd_step = false;  // sweeps alternate, to begin with the weights that the last one left in the cache
   std::vector<ProductRow> product_rows;
   std::vector<RecurrentSequence> sequences;
   Storage<float> unprojected;  // of each sequence and direction

@@ -5,19 +5,20 @@
 
 namespace bigru {
 
-Executor::Executor(const Engine& engine, Host& host)
+Executor::Executor(const Engine& engine, Host& host, int threads, WorkspaceShelf& shelf)
     : engine(engine),
       program(engine.program()),
       kernels(engine.kernels()),
-      pool(engine.threads(), host),
-      workspace(engine.shelf.take()) {
+      pool(threads, host),
+      workspace(shelf.take()),
+      shelf_(shelf) {
   if (std::ssize(workspace->patch_scratch) < pool.threads()) workspace->patch_scratch.resize(pool.threads());
   for (Storage<char>& bytes : workspace->patch_scratch) bytes.reserve(engine.weights().patch_scratch_bytes());
 }
 
 Executor::~Executor() {
   workspace->trim();
-  engine.shelf.put(std::move(workspace));
+  shelf_.put(std::move(workspace));
 }
 
 std::span<Sampler> Executor::samplers() {

@@ -19,7 +19,9 @@ struct Batch {
 
 class Executor {
  public:
-  Executor(const Engine& engine, Host& host);
+  Executor(const Engine& engine, Host& host) : Executor(engine, host, engine.threads(), engine.shelf) {}
+  // For a caller that keeps a workspace of its own.
+  Executor(const Engine& engine, Host& host, int threads, WorkspaceShelf& shelf);
   ~Executor();
 
   // Runs the start on the batches' next rows, and takes them off the batches.
@@ -70,7 +72,8 @@ class Executor {
   void run_sequences(const Instruction& instruction, Index place, Rows rows);
   void run_convolution(const Instruction& instruction, Index place, Rows rows);
 
-  bool odd_step_ = false;  // sweeps alternate, to begin with the weights that the last one left in the cache
+  WorkspaceShelf& shelf_;
+  bool& odd_step_ = workspace->odd_step;
 };
 
 }  // namespace bigru

@@ -30,5 +30,6 @@ struct Model {
 
 void bind_session(py::module_& module);
 void bind_batcher(py::module_& module);
+void bind_streams(py::module_& module);
 
 }  // namespace bigru::bindings

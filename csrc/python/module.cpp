@@ -174,6 +174,7 @@ PYBIND11_MODULE(_native, module) {
       });
   bind_session(module);
   bind_batcher(module);
+  bind_streams(module);
 
   module.def("parse_settings", parse_settings);
   module.def("sample", sample_logits);

@@ -7,7 +7,7 @@ from capture.reference import assert_close, lively
 from torch import nn
 
 import bigru_rt
-from bigru_rt._plan.causal import NotCausal, as_decoder
+from bigru_rt._plan.streaming import NotCausal, as_decoder
 from bigru_rt._runtime import CompiledModel
 from bigru_rt._signature import Signature
 
@@ -37,7 +37,13 @@ def compiled(summary, **options):
 
 
 @pytest.mark.parametrize(
-    "summary", [lambda x, _: x[:, -1], lambda x, last: last[-1] + last[0], lambda x, _: x.mean(1) + x.amax(1)]
+    "summary",
+    [
+        lambda x, _: x[:, -1],
+        lambda x, last: last[-1] + last[0],
+        lambda x, _: x.mean(1) + x.amax(1),
+        lambda x, _: x[:, 0] * x[:, -1],
+    ],
 )
 def test_carrying_the_state_equals_reading_everything_again(summary):
     model, forward = compiled(summary)
@@ -56,9 +62,8 @@ def test_carrying_the_state_equals_reading_everything_again(summary):
     ("summary", "options"),
     [
         (lambda x, _: x[:, -1], {"both_ways": True}),
-        (lambda x, _: x[:, 0], {}),
         (lambda x, _: x[:, -3:].sum(1), {}),
-        (lambda x, _: x.flip(1)[:, -1], {}),
+        (lambda x, _: x.flip(1).cumsum(1).tanh().sum(1), {}),
         (lambda x, _: (x - x.mean(1, keepdim=True)).relu().sum(1), {}),
         (lambda x, _: (x.softmax(1) * x).sum(1), {}),
         (lambda x, _: (x / x.size(1)).tanh().sum(1), {}),

@@ -10,13 +10,17 @@ from plan.backends import batch_of, check_everywhere, defined, engines, faulted_
 
 from bigru_rt._backends.interface import Cause
 from bigru_rt._backends.native import NativeEngine
+from bigru_rt._fallback import FallbackEngine, Options
 from bigru_rt._plan import build, ops, serial
 from bigru_rt._plan.build import apply
-from bigru_rt._plan.causal import NotCausal, as_decoder, in_chunks
 from bigru_rt._plan.graph import Plan, Step, body_of
 from bigru_rt._plan.optimise import optimise
 from bigru_rt._plan.simplify import simplify
 from bigru_rt._plan.sizes import symbol
+from bigru_rt._plan.streaming import FramePlan, NotCausal, as_decoder
+from bigru_rt._runtime.streams.frames import as_frames, split_frames
+from bigru_rt._runtime.streams.portable import PortableStreams
+from bigru_rt._signature import Signature
 
 N, WIDE = symbol(0), 5
 X = ops.given((N, WIDE), 0)
@@ -253,16 +257,18 @@ def test_a_value_cannot_leave_its_loop():
 
 def test_a_forward_loop_can_be_fed_in_chunks():
     whole = simplify(own_cell(False))
-    (x,), chunked = ROWS[2], in_chunks(whole)
-    states, heads = [np.zeros(state.shape) for state in chunked.inputs[1:]], []
+    (x,), engine = ROWS[2], FallbackEngine(Signature(()), whole, Options("cpu"), None, ())
+    streams = PortableStreams(FramePlan(whole), engine)
+    stream, heads = streams.open(), []
     for chunk in np.split(x, [1, 5]):
-        final, head, _, turns, *states = defined(chunked, (chunk, *states))
+        outputs, summaries, _ = streams.feed([stream], [as_frames([chunk], streams.frames)], False)
+        (final,), (head,), _, (turns,) = split_frames(streams.frames, outputs, summaries)
         heads.append(head)
     expected = defined(whole, (x,))
     for got, wanted in zip((final, np.concatenate(heads), turns), (*expected[:2], len(x))):
         np.testing.assert_allclose(got, wanted, atol=1e-5)
     with pytest.raises(NotCausal, match="forwards"):
-        in_chunks(simplify(own_cell(True)))
+        FramePlan(simplify(own_cell(True)))
 
 
 def test_a_forward_loop_over_tokens_becomes_a_decoder():

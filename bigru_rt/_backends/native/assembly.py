@@ -11,7 +11,8 @@ import numpy as np
 from ..._plan.graph import Node, Plan
 from ..._plan.ops import HostCall, require
 from ..._plan.sizes import Atom, Dim, Number, Real
-from .lowering import Lowered, lower
+from ..._plan.streaming import FramePlan
+from .lowering import Lowered, lower, lower_stream
 from .program import EXPRESSIONS, HostFunction, Instruction, Op, Operand, Program, Section, Space
 from .sections import Call
 from .strides import Buffer, Strided
@@ -134,16 +135,25 @@ def assemble(plan: Plan) -> Program:
     vocabulary = plan.step.logits.shape[0] if plan.step else 0
     if not isinstance(vocabulary, int):
         raise ValueError("the native engine needs a vocabulary of fixed size")
+    return _program(lower(plan), plan.input_symbols, plan.symbols, vocabulary)
+
+
+def assemble_stream(frames: FramePlan) -> Program:
+    """For `csrc/session/stream.h`."""
+    return _program(lower_stream(frames), 0, 0, 0)
+
+
+def _program(lowered: list[Lowered], input_symbols: int, symbols: int, vocabulary: int) -> Program:
     assembler = _Assembler()
-    start, *steps = lower(plan)
+    start, *steps = lowered
     sections = [assembler.section(start)]
     # The two halves of the state trade places, so each slot must lie at the same offset in both.
     for buffer in start.following:
         assembler.number(buffer)
     sections += map(assembler.section, steps)
     return Program(
-        plan.input_symbols,
-        plan.symbols,
+        input_symbols,
+        symbols,
         vocabulary,
         list(assembler.expressions),
         assembler.constants,

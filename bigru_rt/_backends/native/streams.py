@@ -1,0 +1,34 @@
+"""Frame streams in the extension."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from ..._plan.streaming import FramePlan
+from ..interface import Fault
+from .assembly import assemble_stream
+from .engine import NativeEngine, faults_from
+from .extension import extension
+from .program import PRECISIONS
+
+
+class NativeStreams:
+    """Runs as `like` does. `feed_one` and `feed_stacked` take and give arrays with these shapes of frame."""
+
+    def __init__(
+        self, frames: FramePlan, like: NativeEngine, input_frame: Sequence[int], output_frame: Sequence[int]
+    ) -> None:
+        precision = PRECISIONS.index(like.precision)
+        model = extension().Model(assemble_stream(frames), like.instruction_set, like.threads, precision)
+        self._streamer = extension().Streamer(model, frames.timing, input_frame, output_frame)
+        self.open = self._streamer.open
+        self.feed_one, self.feed_stacked = self._streamer.feed_one, self._streamer.feed_stacked
+
+    def feed(
+        self, states: Sequence[Any], chunks: Sequence[np.ndarray], ends: bool
+    ) -> tuple[list[np.ndarray], np.ndarray, list[Fault]]:
+        outputs, summaries, faults = self._streamer.feed(states, chunks, ends)
+        return outputs, summaries, faults_from(faults)

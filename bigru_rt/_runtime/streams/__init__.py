@@ -1,0 +1,1 @@
+"""Live signals: `Streamer` and `Stream`, and what `Forward.chunked()` shares with them."""

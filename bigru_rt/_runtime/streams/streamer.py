@@ -1,0 +1,174 @@
+"""A model for live signals, and the state of each signal."""
+
+from __future__ import annotations
+
+import operator
+import os
+import sys
+from collections.abc import Iterable
+from typing import Any, NoReturn, Self
+
+from ..._files import stream_file
+from ..arrays import CPU, device_of
+from ..compiled import Compiled
+from ..model import CompiledModel
+from .engine import StreamEngine
+
+
+def device_for_streams(device: Any) -> Any:
+    """A frame takes less time on the CPU than a GPU takes to start a kernel."""
+    return "cpu" if device == "auto" else device
+
+
+class Stream:
+    """One live signal, from `Streamer.open`. A call that raises leaves it as it was."""
+
+    __slots__ = ("__weakref__", "_backend", "_device", "_engine", "_state")
+
+    def __init__(self, engine: StreamEngine, state: Any, device: Any = None) -> None:
+        self._engine, self._backend, self._state = engine, engine.backend, state
+        self._device = device  # of the last chunk, for what `flush` returns
+
+    def _current(self) -> Any:
+        """The state, on the backend that its streamer now has."""
+        if self._state is None:
+            raise ValueError("the stream is closed")
+        if self._backend is not self._engine.backend:
+            self._state, self._backend = self._engine.restored(*self._state.save()), self._engine.backend
+        return self._state
+
+    @property
+    def position(self) -> int:
+        """The number of frames that it has been fed."""
+        return int(self._current().fed)
+
+    def feed(self, chunk: Any, *others: Any) -> Any:
+        """Takes the next frames of each input, and returns the frames of output that they complete."""
+        engine = self._engine
+        if not others:
+            if (result := engine.feed_one(self._state, chunk)) is not None:
+                self._device = None
+                return result
+            if (result := engine.on_tensor(engine.feed_one, self._state, chunk)) is not None:
+                self._device = CPU
+                return result
+        device, frames = device_of([chunk, *others]), engine.read_one([chunk, *others])
+        result = engine.feed([self._current()], [frames], False, device, _only)
+        self._device = device
+        return result
+
+    def flush(self) -> Any:
+        """Ends the signal, and returns the output that was held back. The stream then begins anew."""
+        return self._engine.feed([self._current()], [self._engine.no_frames()], True, self._device, _only)
+
+    def reset(self) -> None:
+        """Begins a new signal."""
+        self._current().reset()
+
+    def fork(self) -> Stream:
+        """An independent copy."""
+        return Stream(self._engine, self._current().fork(), self._device)
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Writes the state for `Streamer.restore`, atomically."""
+        fed, floats = self._current().save()
+        saved = stream_file.SavedStream(fed, floats, self._device is not None)
+        stream_file.save(path, saved, self._engine.fingerprint)
+
+    def close(self) -> None:
+        """Frees the state, as dropping the stream does."""
+        self._state = None
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    __copy__ = fork
+
+    def __deepcopy__(self, memo: Any) -> Stream:
+        return self.fork()
+
+    def __reduce__(self) -> NoReturn:
+        raise TypeError("a Stream cannot be pickled; use stream.save() and streamer.restore()")
+
+
+_only = operator.itemgetter((0, ...))
+
+
+class Streamer(Compiled):
+    """A model for live signals, from `compile_stream` or `load`."""
+
+    def __init__(self, model: CompiledModel) -> None:
+        super().__init__(model)
+        self._engine = StreamEngine(model)
+
+    @property
+    def delay(self) -> int:
+        """The most frames of output that a stream holds back, because the model looks ahead."""
+        return self._engine.plan.timing.delay
+
+    def open(self) -> Stream:
+        return Stream(self._engine, self._engine.backend.open())
+
+    def restore(self, path: str | os.PathLike[str]) -> Stream:
+        """The stream that `Stream.save` wrote."""
+        engine = self._engine
+        saved = stream_file.load(path, engine.fingerprint, engine.plan)
+        device = CPU if saved.gives_torch and "torch" in sys.modules else None
+        return Stream(engine, engine.restored(saved.fed, saved.floats), device)
+
+    def feed(self, streams: Iterable[Stream], chunks: Any, *others: Any) -> Any:
+        """Advances the streams together. Each input is [streams, time, ...], or a list of any lengths."""
+        engine = self._engine
+        if not others:
+            if (result := engine.feed_stacked(streams, chunks)) is not None:
+                return result
+            if (result := engine.on_tensor(engine.feed_stacked, streams, chunks)) is not None:
+                for stream in streams:
+                    stream._device = CPU
+                return result
+        streams, inputs = self._own(streams), [chunks, *others]
+        device, frames = device_of(inputs), engine.read_many(inputs, len(streams))
+        pick = list if isinstance(chunks, (list, tuple)) else _as_it_is
+        result = engine.feed([stream._current() for stream in streams], frames, False, device, pick)
+        for stream in streams:
+            stream._device = device
+        return result
+
+    def flush(self, streams: Iterable[Stream]) -> Any:
+        """`Stream.flush` for each of them, in one call. Each output is a list."""
+        engine, streams = self._engine, self._own(streams)
+        states, device = [stream._current() for stream in streams], streams[0]._device if streams else None
+        return engine.feed(states, [engine.no_frames()] * len(states), True, device, list)
+
+    def _own(self, streams: Iterable[Stream]) -> list[Stream]:
+        if not isinstance(streams, Iterable):
+            raise TypeError(f"streams must be a list of streams, not {type(streams).__name__}")
+        listed = list(streams)
+        for number, stream in enumerate(listed):
+            if not isinstance(stream, Stream):
+                raise TypeError(f"item {number} of streams is a {type(stream).__name__}, not a Stream")
+            if stream._engine is not self._engine:
+                raise ValueError(f"stream {number} is of another streamer, or was opened before refresh()")
+        if len(set(listed)) < len(listed):
+            raise ValueError("a stream is listed twice")
+        return listed
+
+    def to(self, device: Any) -> Self:
+        """Moves to "cpu" or "cuda". Open streams follow."""
+        before = self._model.engine.placement
+        super().to(device_for_streams(device))
+        if self._model.engine.placement is not before:
+            self._engine.follow_model()
+        return self
+
+    def refresh(self) -> None:
+        """Takes the model's weights again. Streams that are open keep the old ones."""
+        super().refresh()
+        self._engine = StreamEngine(self._model)
+
+
+def _as_it_is(rows: Any) -> Any:
+    return rows
