@@ -204,6 +204,7 @@ class Request:
     attention: bool = False  # only where the plan has `attention`
     search: Search | None = None
     on_step: Callable[[], None] | None = None  # called after each step; what it raises ends the call
+    on_feed: Callable[[], None] | None = None  # the same, for the steps that only feed the prompt
 
     def select(self, rows: np.ndarray) -> Request:
         """The request for some of its rows, with a record of its own for each."""

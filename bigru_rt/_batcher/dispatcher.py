@@ -52,9 +52,10 @@ class Dispatcher:
             if self._batch:
                 self._workers = [self._start(self._batch.run_batch), self._start(self._batch.run_long_starts)]
             self._collector = self._start(self._collect)
-        except BaseException:
+        except BaseException:  # Ctrl-C may come once the collector has started
             if self._batch:
                 self._batch.stop()
+            self.close(cancel=False)
             raise
 
     def _start(self, work: Callable[..., None], *arguments: Any) -> threading.Thread:
@@ -260,6 +261,7 @@ class Dispatcher:
         try:
             if request := job.request:
                 request.on_step = lambda: self._after_step(job)
+                request.on_feed = lambda: self._stop_if_ended(job)
             if not job.is_stream:
                 result = job.run()
             elif not self._stream(job):
@@ -267,7 +269,7 @@ class Dispatcher:
         except BaseException as failure:
             error = failure
         if request := job.request:
-            request.on_step = None  # it would keep the job alive in a cycle
+            request.on_step = request.on_feed = None  # they would keep the job alive in a cycle
         self._finish_turn(job, result, error)
 
     def _finish_turn(self, job: Job, result: Any, error: BaseException | None) -> None:
@@ -304,10 +306,13 @@ class Dispatcher:
             job.receiver.put(step, later)
             run_later(later)
 
+    def _stop_if_ended(self, job: Job) -> None:
+        if job.id not in self._jobs:
+            raise concurrent.futures.CancelledError
+
     def _after_step(self, job: Job) -> None:
+        self._stop_if_ended(job)
         with self._lock:
-            if job.id not in self._jobs:
-                raise concurrent.futures.CancelledError
             now, metrics = time.monotonic(), self._metrics
             metrics.steps += 1
             metrics.stepped_rows += job.rows

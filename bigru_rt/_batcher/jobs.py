@@ -113,6 +113,8 @@ class ThreadFuture(concurrent.futures.Future[Any]):
                 self.set_exception(error)
         except concurrent.futures.InvalidStateError:
             self.set_running_or_notify_cancel()  # without this, `concurrent.futures.wait` goes on waiting
+        except SystemExit:  # from a callback; it would end the thread that delivers all results
+            pass
 
 
 class LoopFuture:
@@ -129,6 +131,8 @@ class LoopFuture:
                 future.set_result(result)
             elif isinstance(error, concurrent.futures.CancelledError):
                 future.cancel()
+            elif isinstance(error, StopIteration):  # which asyncio's futures refuse
+                future.set_exception(RuntimeError(f"the request raised {error!r}"))
             else:
                 future.set_exception(error)
 

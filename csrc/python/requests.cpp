@@ -3,6 +3,14 @@
 namespace bigru::bindings {
 namespace {
 
+std::function<void()> read_callback(const py::object& function, Held& held) {
+  if (function.is_none()) return {};
+  return [callee = py::handle(held.emplace_back(function))] {
+    const WithGil gil;
+    call_python(callee, py::tuple());
+  };
+}
+
 template <class T>
 std::span<const T> borrow(py::handle object, Held& held) {
   const Array<T> array = as_array<T>(object);
@@ -37,12 +45,8 @@ void read_callbacks(py::handle source, Request& request, Held& held) {
       std::copy_n(changed.data(), changed.size(), scores.data());
     };
   }
-  if (const py::object on_step = BIGRU_FIELD(source, "on_step"); !on_step.is_none()) {
-    request.on_step = [callee = py::handle(held.emplace_back(on_step))] {
-      const WithGil gil;
-      call_python(callee, py::tuple());
-    };
-  }
+  request.on_step = read_callback(BIGRU_FIELD(source, "on_step"), held);
+  request.on_feed = read_callback(BIGRU_FIELD(source, "on_feed"), held);
 }
 
 bool is_plain_number(py::handle value) {

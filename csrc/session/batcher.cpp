@@ -5,8 +5,6 @@
 namespace bigru {
 namespace {
 
-// A prompt gets this far each step, so that a long one neither crawls nor stalls the others.
-constexpr Index kPromptTokensAStep = 8;
 // Then the thread pool is given back and taken again, in case another caller had it.
 constexpr int kStepsALease = 64;
 

@@ -69,6 +69,7 @@ struct Request {
   // The caller's own code, run on the calling thread. What it throws ends the call.
   std::function<void(Index row, std::span<const Index> tokens, std::span<float> scores)> processor;
   std::function<void()> on_step;
+  std::function<void()> on_feed;  // after the steps that only feed the prompt
 
   // Throws std::invalid_argument where using the request would leave an array.
   void validate(Index rows, Index vocabulary) const;

@@ -84,17 +84,18 @@ void Scheduler::run_step(Executor& executor, Sequences sequences, unsigned roles
   executor.step(rows_, roles);
 }
 
-void Scheduler::feed_prompts(Executor& executor, Index most) {
+bool Scheduler::feed_prompts(Executor& executor, Index most) {
   picked_.clear();
   for (std::span<Sequence> group : groups_)
     for (Sequence& sequence : group) picked_.push_back(&sequence);
   for (BeamSearch* search : searches_) picked_.push_back(&search->beams()[0]);
   for (Index fed = 0; fed < most; ++fed) {
     std::erase_if(picked_, [](const Sequence* sequence) { return !is_in_prompt(*sequence); });
-    if (picked_.empty()) return;
+    if (picked_.empty()) return fed > 0;
     in_chunks(Sequences(picked_), [&](Sequences chunk) { run_step(executor, chunk, 0); });
     for (Sequence* sequence : picked_) sequence->advance();
   }
+  return most > 0;
 }
 
 // One sequence that needs all of its logits does not make the others compute theirs.

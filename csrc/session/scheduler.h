@@ -6,6 +6,9 @@
 
 namespace bigru {
 
+// A prompt gets this far each step, so that a long one neither crawls nor stalls the others.
+constexpr Index kPromptTokensAStep = 8;
+
 // It owns nothing. What has finished or faulted leaves by itself; anything else must be removed before it
 // goes.
 class Scheduler {
@@ -24,6 +27,8 @@ class Scheduler {
 
   // Feeds each prompt up to `prompt_tokens` further, and draws a token for all that are through theirs.
   void step(Executor& executor, Index prompt_tokens);
+  // Only the first half of that. Returns whether it fed any.
+  bool feed_prompts(Executor& executor, Index most);
 
  private:
   struct Drawn {
@@ -33,7 +38,6 @@ class Scheduler {
   };
   using Sequences = std::span<Sequence* const>;
 
-  void feed_prompts(Executor& executor, Index most);
   void draw_tokens(Executor& executor);
   void draw(Executor& executor, Sequences sequences, int planes);
   void extend_beams(Executor& executor);

@@ -131,6 +131,8 @@ void Session::begin(const Program& program, const Request& request, Index first)
 }
 
 void Session::run(Executor& executor, Index steps) {
+  while (request_->on_feed && steps > 0 && scheduler_.feed_prompts(executor, kPromptTokensAStep))
+    executor.pool.call_out(request_->on_feed);
   for (Index step = 0; step < steps && !scheduler_.idle(); ++step) {
     scheduler_.step(executor, kEndless);
     if (request_->on_step) executor.pool.call_out(request_->on_step);

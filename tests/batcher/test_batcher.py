@@ -6,6 +6,7 @@ import contextlib
 import gc
 import queue
 import random
+import sys
 import threading
 import time
 
@@ -110,6 +111,27 @@ def test_a_long_source_or_prompt_does_not_hold_up_the_others():
         prompt = batcher.submit(np.ones((1, 2000), int), prompt=[4] * 10**6)
         batcher.submit(SOURCES[:1], max_new_tokens=3).result(60)
         assert prompt.cancel() and source.cancel()
+
+
+@pytest.mark.parametrize("kind", [models.Translator, models.Counting])
+def test_a_request_that_takes_turns_stops_within_its_prompt(kind):
+    runtime = models.shared(kind)[1]
+    with bigru_rt.Batcher(runtime, max_rows=1) as batcher:
+        future = batcher.submit(np.ones((2, 999), int), prompt=[4] * 10**6, timeout=0.05)
+    assert isinstance(future.exception(0), TimeoutError) and batcher.metrics()["mean_batch_size"] == 0
+
+
+def test_odd_exceptions_in_the_users_code_harm_nobody(runtime):
+    async def client(batcher):
+        with pytest.raises(RuntimeError, match="StopIteration"):
+            await batcher.generate(SOURCES, logits_processor=lambda ids, scores: next(iter(())))
+
+    with bigru_rt.Batcher(runtime, max_rows=1) as batcher:
+        blocker, exiting, last = (batcher.submit(SOURCES[:1], **each) for each in (ENDLESS, {}, {}))
+        exiting.add_done_callback(sys.exit)
+        blocker.cancel()
+        assert rows_of(last.result(60)) == rows_of(runtime.generate(SOURCES[:1]))
+        asyncio.run(asyncio.wait_for(client(batcher), 60))
 
 
 def test_a_deadline_holds_while_running_and_while_waiting(runtime):
@@ -249,7 +271,7 @@ def test_a_forward_pass(backend):
         bad = batcher.submit([[99]])
         for got, given in zip(asyncio.run(clients(batcher)), inputs):
             torch.testing.assert_close(got, forward(given), atol=0, rtol=0)
-        with pytest.raises(TypeError, match="takes no settings"):
+        with pytest.raises(TypeError, match="takes no setting but seed"):
             batcher.submit(BATCH, top_k=1)
     assert "index 99" in str(bad.exception())
 

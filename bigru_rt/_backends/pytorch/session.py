@@ -57,10 +57,11 @@ class SteppedSession(Session):
                 h._replace(unfed=h.unfed - len(fed)) for h, fed in zip(self._histories, queues)
             ]
 
-    def _feed(self, spared: Sequence[int]) -> list[Fault]:
+    def _feed(self, spared: Sequence[int], on_feed: Callable[[], None] | None = None) -> list[Fault]:
         faults: list[Fault] = []
         for _ in self._steps(spared, Want.NOTHING, faults):
-            pass
+            if on_feed:
+                on_feed()
         return sorted(faults)
 
     def feed(self, spared: int = 0) -> list[Fault]:
@@ -101,7 +102,8 @@ class SteppedSession(Session):
     def _feed_prompts(self, decoding: Decoding) -> list[Fault]:
         if all(history.unfed <= 1 for history in self._histories):
             return []
-        return self._feed([1 if is_running else ENDLESS for is_running in decoding.running()])
+        spared = [1 if is_running else ENDLESS for is_running in decoding.running()]
+        return self._feed(spared, decoding.rules.request.on_feed)
 
     def decode(self, steps: int = ENDLESS) -> Decoded:
         assert self._decoding is not None
