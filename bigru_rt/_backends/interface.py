@@ -10,7 +10,7 @@ import abc
 import enum
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING, Any, NamedTuple, Protocol, TypeAlias
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol, TypeAlias, runtime_checkable
 
 import numpy as np
 
@@ -362,4 +362,13 @@ class Engine(Protocol):
 
     def generate(self, batch: Batch, request: Request) -> Decoded:
         """Prefills, begins and decodes to the end."""
+        ...
+
+
+@runtime_checkable
+class PreparesShapes(Protocol):
+    """An engine on which the first requests of each shape are slow."""
+
+    def warm_up(self, batch: Batch, request: Request | None) -> None:
+        """Prepares for this batch and for any with fewer or shorter rows. A forward pass has no request."""
         ...

@@ -38,7 +38,8 @@ _RELABELS = {"squeeze", "unsqueeze", "t", "transpose", "swapaxes", "detach", "re
 _ABOUT_NO_VALUE = {"dim", "ndimension", "is_floating_point", "is_complex", "is_contiguous", "element_size",
                    "data_ptr", "storage_offset", "get_device", "untyped_storage", "is_inference",
                    "type", "__repr__", "__format__", "__hash__", "is_shared", "is_pinned", "is_signed",
-                   "_has_compatible_shallow_copy_type", "cudnn_is_acceptable", "result_type"}  # fmt: skip
+                   "_has_compatible_shallow_copy_type", "cudnn_is_acceptable", "result_type",
+                   "_cudnn_rnn_flatten_weight"}  # fmt: skip
 
 
 def _unwrapped(leaf: Any) -> Any:

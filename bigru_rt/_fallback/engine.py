@@ -8,7 +8,17 @@ from typing import TYPE_CHECKING, Any, TypeVar
 
 import numpy as np
 
-from .._backends.interface import Batch, Cause, Column, Decoded, Fault, History, Request, Slots
+from .._backends.interface import (
+    Batch,
+    Cause,
+    Column,
+    Decoded,
+    Fault,
+    History,
+    PreparesShapes,
+    Request,
+    Slots,
+)
 from .._errors import StrictError, warn
 from .._exit import pause_if_exiting
 from .._locks import ProcessLock
@@ -125,6 +135,15 @@ class FallbackEngine:
     def takes(self, batch: Batch) -> bool:
         """Whether the plan can be tried on it."""
         return self.placement is not None and batch.misfit is None
+
+    def warm_up(self, batch: Batch, request: Request | None) -> None:
+        def prepare(placement: Placement) -> None:
+            if isinstance(placement.engine, PreparesShapes):
+                for rows, chunk in batch.chunks(placement.chunk_rows):
+                    placement.engine.warm_up(chunk, request and request.select(rows))
+
+        if self.takes(batch):
+            self.run(prepare)
 
     def lost_rows(self, faults: list[Fault], batch: Batch, given: Given | None = None) -> np.ndarray:
         """The rows that the user's code must take over. Raises if it may not, or for a bad input."""

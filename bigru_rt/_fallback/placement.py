@@ -16,6 +16,7 @@ from .._checks import count, one_of
 from .._oom import is_out_of_memory
 from .._plan.graph import Plan
 from .._torch import has_torch, require_torch
+from .cost import estimate
 
 _PRECISIONS = ("float32", "bfloat16", "bfloat16_dot", "float16", "int8")
 _MOST_THREADS = 1024
@@ -29,6 +30,9 @@ class Options:
     threads: int | None = None
     precision: str = "float32"
     strict: bool = False
+    # The request by which device="auto" chooses: the example's, where that is known.
+    expected_rows: int = 1
+    expected_lengths: tuple[int, ...] = ()
 
     def __post_init__(self) -> None:
         self.device = str(self.device)  # a torch.device will do
@@ -47,6 +51,7 @@ class Placement:
     engine: Engine
     device: str
     fallback_reasons: list[str] = field(default_factory=list)  # how it falls short of what was asked for
+    choice: str | None = None  # why device="auto" came here
 
     def __post_init__(self) -> None:
         self.is_gpu = self.device != "cpu"
@@ -54,6 +59,9 @@ class Placement:
         # What states and streams keep on this GPU lives here, so that leaving the GPU frees all of it.
         self.held: weakref.WeakKeyDictionary[Any, Any] = weakref.WeakKeyDictionary()
         self._others: dict[int, tuple[Plan, Engine]] = {}
+
+    def describe(self) -> list[str]:
+        return [*self.engine.describe(), *filter(None, [self.choice])]
 
     def engine_for(self, plan: Plan, options: Options) -> Engine:
         """For another form of the model, in the same place."""
@@ -114,14 +122,38 @@ def on_gpu(plan: Plan, device: str, options: Options) -> Placement:
     return Placement(engine, device, list(engine.fallback_reasons))
 
 
+def _choose(plan: Plan, options: Options) -> tuple[bool, str]:
+    """Whether device="auto" takes the GPU, and why. It looks for one only if it would take it."""
+    if options.backend == "torch" or native.unavailable_reason():
+        reason = "the native engine is not in use"
+    elif options.precision == "float16":
+        reason = "float16 weights need a GPU"
+    else:
+        threads = options.threads or native.default_threads()
+        cost = estimate(plan, options.expected_rows, options.expected_lengths, threads, options.precision)
+        reason = str(cost)
+        if not cost.gpu_wins:
+            return False, f"the CPU, since a GPU would not clearly be faster: {reason}"
+    if count_gpus():
+        return True, f"the GPU: {reason}"
+    return False, f"the CPU, since there is no GPU to use; {reason}"
+
+
 def place(plan: Plan, options: Options) -> Placement:
-    device = "cuda" if options.device == "auto" else options.device
+    if options.device != "auto":
+        return _on_device(plan, options.device, options)
+    takes_gpu, reason = _choose(plan, options)
+    placement = _on_device(plan, "cuda" if takes_gpu else "cpu", options)
+    placement.choice = f"device='auto' chose {reason}"
+    return placement
+
+
+def _on_device(plan: Plan, device: str, options: Options) -> Placement:
     if device == "cpu":
         return on_cpu(plan, options)
     if count_gpus() <= int(device.partition(":")[2] or 0):
         cause = f"there is no CUDA device {device!r}" if has_torch() else "a GPU needs PyTorch"
-        reason = None if options.device == "auto" else f"{cause}; running on the CPU"
-        return on_cpu_because(reason, plan, options)
+        return on_cpu_because(f"{cause}; running on the CPU", plan, options)
     try:
         return on_gpu(plan, device, options)
     except Exception as error:
@@ -131,8 +163,7 @@ def place(plan: Plan, options: Options) -> Placement:
     return on_cpu_because(OUT_OF_MEMORY, plan, options)
 
 
-def on_cpu_because(reason: str | None, plan: Plan, options: Options) -> Placement:
+def on_cpu_because(reason: str, plan: Plan, options: Options) -> Placement:
     placement = on_cpu(plan, options)
-    if reason:
-        placement.fallback_reasons.insert(0, reason)
+    placement.fallback_reasons.insert(0, reason)
     return placement

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -13,6 +14,8 @@ from .._capture.batch_axes import Axes, Observe, find_batch_axes
 from .._capture.probes import Row
 from .._capture.sandbox import ModelSandbox
 from .._capture.settings import for_capture
+from .._plan.sizes import symbols_in
+from .._signature import Signature
 from .arrays import as_array, as_rows, is_tensor
 
 _ROWS_KEPT = 8
@@ -68,3 +71,20 @@ def read_example(
         if axes != given:
             rows = [tuple(x.movedim(axis, 0) for x, axis in zip(row, axes)) for row in rows]
         return rows, axes if any(axes) else ()
+
+
+def count_rows(example: Any, row: Row) -> int:
+    """All of the example's, whichever axis they lie on."""
+    if not row:
+        return 1
+    first = example[0] if isinstance(example, tuple) else example
+    return len(first) if isinstance(first, (list, tuple)) else math.prod(first.shape) // row[0].numel()
+
+
+def lengths_of(row: Row, signature: Signature) -> tuple[int, ...]:
+    """The values of the inputs' symbols."""
+    axes = (
+        (dim, size) for spec, x in zip(signature.inputs, row) for dim, size in zip(spec.shape, x.shape[1:])
+    )
+    lengths = {index: size for dim, size in axes for index in symbols_in(dim)}
+    return tuple(lengths[index] for index in sorted(lengths))

@@ -69,7 +69,7 @@ def explain(model: CompiledModel) -> str:
     else:
         is_stream = model.signature.is_stream
         plan = model.frame_plan.edge if is_stream else model.plan
-        lines += model.engine.placement.engine.describe()
+        lines += model.engine.placement.describe()
         lines += _work_of_stream(model.frame_plan) if is_stream else work_of(plan)
         if guards := dict.fromkeys(node["reason"] for node in plan.nodes if node.op == "guard"):
             outcome = "raises" if model.engine.refusal or is_stream else "runs in the model's own code"

@@ -109,6 +109,13 @@ class Forward(Compiled):
         batch, device = model.read(inputs)
         return forward(model, model.seeded(batch, seed), device)
 
+    def warm_up(self, *inputs: Any) -> None:
+        """Runs this batch once. On a GPU it also captures the graphs for any with fewer or shorter rows."""
+        model = self._model
+        batch, _ = model.read(inputs)
+        output_columns(model, batch)
+        model.engine.warm_up(batch, None)
+
     def chunked(self) -> ChunkedForward:
         """Takes a long sequence piece by piece. For models that only look back, such as one-way GRUs."""
         return ChunkedForward(self._model)

@@ -46,6 +46,13 @@ class Runtime(Compiled):
             set_search(model, call, *search)
         return decoding.generate(model, call)
 
+    def warm_up(self, *inputs: Any, prompt: Any = None, **settings: Unpack[Decoding]) -> None:
+        """Runs this request once. On a GPU it also captures the graphs for any with fewer or shorter rows."""
+        model = self._model
+        call = parse_call(model, inputs, prompt, {**settings, "seed": 0}, "warm_up")
+        decoding.generate(model, call)
+        model.engine.warm_up(call.batch, call.request)
+
     def stream(self, *inputs: Any, prompt: Any = None, **settings: Unpack[Decoding]) -> Iterator[Any]:
         """The tokens of `generate`, as int64 [rows] for each step, with `pad_id` for rows that have ended."""
         model = self._model

@@ -18,7 +18,7 @@ from .._errors import warn
 from .._fallback import Options, on_cpu
 from .._fallback.replay import Replay
 from .._signature import Signature
-from .example import read_example
+from .example import count_rows, lengths_of, read_example
 from .explain import rounding_note
 from .model import CompiledModel
 
@@ -32,6 +32,7 @@ class ModelSource:
     rows: list[Row]
     signature: Signature  # as far as the user has stated it
     batch_axes: tuple[int, ...] = ()  # of each input; none if all are batch-first
+    example_rows: int = 1  # `rows` has only the first few
 
     @staticmethod
     def of(
@@ -43,7 +44,7 @@ class ModelSource:
             "loop": loop_scores,
         }
         rows, axes = read_example(example, functions, observers[kind])
-        return ModelSource(kind, functions, rows, signature, axes)
+        return ModelSource(kind, functions, rows, signature, axes, count_rows(example, rows[0]))
 
     def _user_model(self) -> UserModel:
         if self.kind == "forward":
@@ -75,6 +76,8 @@ class ModelSource:
         for caution in found.cautions:
             warn(caution)
         notes = (*found.notes, *(f"Caution: {caution}." for caution in found.cautions))
+        lengths = lengths_of(self.rows[0], found.signature)
+        options = replace(options, expected_rows=self.example_rows, expected_lengths=lengths)
         model = CompiledModel(found.signature, found.plan, options, notes, found.shortfalls, replay, self)
         if options.precision != "float32" and model.plan is not None:
             self._note_rounding(model, user_model)

@@ -16,7 +16,7 @@ import bigru_rt
 from bigru_rt._backends import native
 from bigru_rt._backends.pytorch import TorchEngine
 from bigru_rt._backends.pytorch.plan_stepper import TorchStepper
-from bigru_rt._fallback import placement
+from bigru_rt._fallback import cost, placement
 from bigru_rt._runtime import arrays
 
 SETTINGS = {**CHAT, "seed": 3, "min_new_tokens": 3, "logit_bias": {models.EOS: 1.0}}
@@ -53,6 +53,7 @@ class Card:
 
         self.make = lambda plan: self.spend(Engine(plan))
         monkeypatch.setattr(placement, "count_gpus", lambda: 1)
+        monkeypatch.setattr(cost, "CLEAR_WIN", 0)  # so that device="auto" takes it
         monkeypatch.setattr(
             placement, "on_gpu", lambda plan, device, _: placement.Placement(self.make(plan), device)
         )
@@ -258,6 +259,7 @@ def test_out_of_memory_in_the_cuda_backends_own_graphs(card, path, name, point):
     gpu = EmulatedGpu(interpret=False, before=lambda event: event == "replay" and card.spend())
     card.make = lambda plan: card.spend(emulated_engine(plan, gpu=gpu))
     runtime = bigru_rt.load(path)
+    runtime.warm_up(SOURCES, **SETTINGS)
     card.fail_in(point)
     with one_warning("ran out of memory"):
         assert CALLS[name](runtime) == CALLS[name](models.shared(models.Translator)[1])

@@ -12,14 +12,15 @@ import subprocess
 import tempfile
 import threading
 from pathlib import Path
+from types import SimpleNamespace
 from unittest import mock
 
 import numpy as np
 import torch
-from gpu.recorded_graph import RecordedGraph
+from gpu.emulated_cuda import EmulatedCuda
+from torch.utils._pytree import tree_leaves
 
 from bigru_rt._backends.cuda import CudaEngine
-from bigru_rt._backends.cuda.arguments import packed
 from bigru_rt._backends.cuda.device import Gpu
 from bigru_rt._backends.pytorch.kernels import Kernels
 
@@ -28,23 +29,28 @@ SOURCES = HERE.parents[1] / "csrc" / "cuda"
 _ONE_AT_A_TIME = threading.RLock()  # the fibers and Triton's interpreter are global
 
 
-@functools.cache
-def library():
-    # A misaligned vector load is an error on a GPU, so it traps here too.
-    flags = (
-        "-std=c++20 -O2 -shared -fPIC -ffp-contract=off -fno-strict-aliasing -U_FORTIFY_SOURCE -Wall -Wextra"
-    )
-    flags += " -Werror -Wno-unknown-pragmas -fsanitize=alignment -fsanitize-undefined-trap-on-error"
-    files = sorted([*SOURCES.glob("*h"), *HERE.glob("emulator.*")])
-    digest = hashlib.sha256(flags.encode() + b"".join(map(Path.read_bytes, files))).hexdigest()[:16]
+def built(source, flags, inputs=(), libraries=()):
+    """The shared library, which is compiled again only when its flags or files change."""
+    flags = ["-std=c++20", "-shared", "-fPIC", *flags]
+    contents = b"".join(map(Path.read_bytes, sorted([source, *inputs])))
+    digest = hashlib.sha256(" ".join(flags).encode() + contents).hexdigest()[:16]
     path = HERE.parents[1] / "build" / "emulator" / f"{digest}.so"
     if not path.exists():
         path.parent.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(dir=path.parent) as folder:
-            command = [os.environ.get("CXX", "g++"), *flags.split(), f"-I{SOURCES}", HERE / "emulator.cpp"]
+            command = [os.environ.get("CXX", "g++"), *flags, source, *libraries]
             subprocess.run([*command, "-o", f"{folder}/new.so"], check=True)
             os.replace(f"{folder}/new.so", path)
-    loaded = ctypes.CDLL(str(path))
+    return ctypes.CDLL(str(path))
+
+
+@functools.cache
+def library():
+    # A misaligned vector load is an error on a GPU, so it traps here too.
+    flags = "-O2 -ffp-contract=off -fno-strict-aliasing -U_FORTIFY_SOURCE -Wall -Wextra -Werror"
+    flags += " -Wno-unknown-pragmas -fsanitize=alignment -fsanitize-undefined-trap-on-error"
+    headers = [*SOURCES.glob("*h"), HERE / "emulator.h"]
+    loaded = built(HERE / "emulator.cpp", [*flags.split(), f"-I{SOURCES}"], headers)
     loaded.launch.argtypes = [ctypes.c_char_p, ctypes.c_char_p, ctypes.c_size_t, ctypes.c_bool]
     loaded.launch.restype = ctypes.c_char_p
     return loaded
@@ -64,7 +70,7 @@ class _Interpreter:
         self._kernel, self._run = kernel, run
 
     def __getitem__(self, grid):
-        return lambda *args, **kwargs: self._run("attention", lambda: self._launch(grid, args, kwargs))
+        return lambda *args, **kwargs: self._run("attention", lambda: self._launch(grid, args, kwargs), args)
 
     def _launch(self, grid, args, kwargs):
         from triton import JITFunction
@@ -83,66 +89,64 @@ class EmulatedGpu(Gpu):
     machine with a GPU, attention runs as its plain definition.
     """
 
-    name = "an emulated GPU"
-
-    def __init__(self, backwards=False, extension=True, interpret=True, before=lambda event: None):
-        super().__init__(torch.device("cpu"))
-        self.backwards, self.extension, self.before = backwards, extension, before
+    def __init__(
+        self, backwards=False, extension=True, interpret=True, before=lambda event: None, device="cpu"
+    ):
+        self.cuda = EmulatedCuda(before)
+        super().__init__(torch.device(device), self.cuda)
+        self.backwards, self.has_extension = backwards, extension
         self.interpret = interpret and not torch.cuda.is_available()
-        self.launches_a_graph = []
-        self._local = threading.local()
 
-    def _run(self, event, action):
+    def _run(self, event, action, operands):
         def locked():
             with _ONE_AT_A_TIME:
                 action()
 
-        self.before(event)
-        graph = getattr(self._local, "graph", None)
-        locked() if graph is None else graph.add(locked)
+        self.cuda.before(event)
+        graph = getattr(self.cuda.local, "recording", None)
+        tensors = [x for x in tree_leaves(operands) if isinstance(x, torch.Tensor)]
+        locked() if graph is None else graph.add(locked, tensors)
+
+    def capture(self, body):
+        return super().capture(lambda: self.cuda.local.recording.capture(body))
+
+    def extension(self):
+        if not self.has_extension:
+            raise ImportError("bigru_rt was built without its CUDA extension")
+        return SimpleNamespace(launch=self._launch_packed, create_stream=lambda: 1)
 
     def launch(self, kernel, *fields):
-        if not self.extension:
-            raise ImportError("bigru_rt was built without its CUDA extension")
-        arguments, backwards = packed(fields, self.device), self.backwards
+        self.cuda.local.fields = fields
+        try:
+            super().launch(kernel, *fields)
+        finally:
+            del self.cuda.local.fields
+
+    def _launch_packed(self, kernel, arguments, stream):
+        backwards = self.backwards
 
         def action():
             if error := library().launch(kernel.encode(), arguments, len(arguments), backwards):
                 raise RuntimeError(error.decode())
 
-        self._run(kernel, action)
+        self._run(kernel, action, self.cuda.local.fields)
 
     def attention(self, *operands):
         if not self.interpret:
-            self.before("attention")
+            self.cuda.before("attention")
             return Kernels().attention(*operands)
         from bigru_rt.kernels import attention
 
         return attention.attention(*operands, kernel=_Interpreter(attention.attention_kernel, self._run))
 
-    def synchronize(self):
-        pass
-
-    def reserved_share(self):
-        return 0.0
-
-    def capture(self, body):
-        self.before("capture")
-        body()
-        self._local.graph = graph = RecordedGraph()
-        try:
-            result = graph.capture(body)
-        finally:
-            self._local.graph = None
-        self.launches_a_graph.append(graph.launches)
-
-        def replay():
-            self.before("replay")
-            graph.replay()
-
-        return replay, result
-
 
 def emulated_engine(plan, device="cuda", precision="float32", gpu=None):
     """Has `CudaEngine`'s signature, so it can be patched in for it."""
     return CudaEngine(plan, device, precision, gpu or EmulatedGpu())
+
+
+def install(monkeypatch, gpu):
+    """Makes it the machine's one GPU, so that device="cuda" runs on it."""
+    monkeypatch.setattr("bigru_rt._fallback.placement.count_gpus", lambda: 1)
+    monkeypatch.setattr("bigru_rt._backends.cuda.engine.gpu_for", lambda device: gpu)
+    return gpu

@@ -13,6 +13,7 @@ from torch.utils._pytree import tree_leaves
 
 _HOST_FUNCTIONS = {"numpy", "tolist", "item", "cpu", "to", "tensor", "as_tensor", "__array__", "__bool__"}
 _HOST_OPERATIONS = {"_local_scalar_dense", "item", "lift_fresh", "nonzero", "masked_select", "equal"}
+_PRODUCTS = {"matmul", "mm", "bmm", "addmm", "baddbmm", "linear", "einsum"}
 
 
 class HostAccessError(AssertionError):
@@ -21,6 +22,10 @@ class HostAccessError(AssertionError):
 
 def _tensors(tree):
     return [x for x in tree_leaves(tree) if isinstance(x, torch.Tensor)]
+
+
+def _spoil(tensor):
+    tensor.fill_(float("nan") if tensor.is_floating_point() else 1)
 
 
 class _NoHostAccess(TorchFunctionMode):
@@ -33,19 +38,36 @@ class _NoHostAccess(TorchFunctionMode):
 class RecordedGraph(TorchDispatchMode):
     def __init__(self):
         super().__init__()
-        self.actions, self._fresh = [], []
+        self.actions, self.uses_cublas = [], False
+        self._fresh = {}  # the tensors that it makes, by address
+        self._before = {}  # the memory from outside that it writes to, and what that held
 
     def capture(self, body):
-        with _NoHostAccess(), self:
-            result = body()
-        for tensor in self._fresh:  # a real capture computes nothing
-            tensor.fill_(float("nan") if tensor.is_floating_point() else 1)
-        return result
+        """The operations have to run to be recorded, but a real capture computes nothing."""
+        try:
+            with _NoHostAccess(), self:
+                return body()
+        finally:
+            while self._before:
+                storage, contents = self._before.popitem()[1]
+                storage.copy_(contents)
+            self.spoil()
 
-    def add(self, action):
+    @torch.inference_mode()
+    def spoil(self):
+        for tensor in self._fresh.values():
+            _spoil(tensor)
+
+    def _save(self, tensors):
+        for storage in (x.untyped_storage() for x in tensors):
+            if storage.data_ptr() not in self._fresh and storage.data_ptr() not in self._before:
+                self._before[storage.data_ptr()] = storage, storage.clone()
+
+    def add(self, action, tensors):
         """Records a kernel launch, whose insides are not the graph's business."""
         self.actions.append(action)
         with _disable_current_modes(), torch._C.DisableTorchFunction():
+            self._save(tensors)
             action()
 
     @property
@@ -61,12 +83,15 @@ class RecordedGraph(TorchDispatchMode):
         if name in _HOST_OPERATIONS or (name == "index" and any(x.dtype == torch.bool for x in inputs[1:])):
             raise HostAccessError(f"{name} inside a graph")
         call = functools.partial(operation, *args, **kwargs or {})
+        self.uses_cublas |= name in _PRODUCTS
+        if operation._schema.is_mutable:
+            self._save(inputs)
         result = call()
         outputs, known = _tensors(result), {x.untyped_storage().data_ptr() for x in inputs}
         if operation._schema.is_mutable:
             self.actions.append(call)
         elif not any(x.untyped_storage().data_ptr() in known for x in outputs):
-            self._fresh += outputs
+            self._fresh |= {x.untyped_storage().data_ptr(): x for x in outputs}
             if "empty" in name:
                 self.actions.append(Allocation(outputs[0]))
             else:
@@ -81,4 +106,4 @@ class Allocation:
         self._tensor = tensor
 
     def __call__(self):
-        self._tensor.fill_(float("nan"))
+        _spoil(self._tensor)

@@ -3,6 +3,7 @@
 import functools
 import math
 from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -134,12 +135,19 @@ class KernelSuite(SamplerContract):
 
 class EngineSuite(DecodingContract, RulesContract):
     @pytest.fixture
-    def make(self, gpu):
+    def make(self, gpu, monkeypatch):
+        """Its engines capture each shape's second run, so that short tests meet both ways."""
+        monkeypatch.setattr("bigru_rt._backends.cuda.graphs.RUNS_BEFORE_CAPTURE", 1e-9)
+        monkeypatch.setattr(gpu.other_threads, "are_asleep", lambda: True)
         return functools.partial(CudaEngine, gpu=gpu)
 
     @pytest.mark.parametrize("sizes", SIZES)
     def test_every_operation_in_a_graph(self, make, sizes):
-        check_operations(make, SIZES[sizes])
+        def captured(plan):
+            engine = make(plan)
+            return SimpleNamespace(forward=lambda batch: [engine.forward(batch) for _ in range(2)][1])
+
+        check_operations(captured, SIZES[sizes])
 
     @pytest.mark.parametrize(("first_step", "precision"), [(False, "float32"), (True, "bfloat16")])
     def test_graphs_serve_batch_after_batch(self, make, first_step, precision):

@@ -37,9 +37,9 @@ class Dims:
         self.axes = [dim for dim in dict.fromkeys(axes) if isinstance(dim, Size)]
         self.all = [dim for dim in dict.fromkeys([*self.axes, *others]) if isinstance(dim, (Size, Real))]
 
-    def bucket_of(self, extents: Extents) -> Bucket:
+    def bucket_of(self, extents: Extents, shortest: int = SHORTEST) -> Bucket:
         # Rounding the symbols, not the sizes, keeps sums such as `context + length` exact.
-        rounded = tuple(bucket(max(n, SHORTEST)) for n in extents.symbols.max(0).tolist())
+        rounded = tuple(bucket(max(n, shortest)) for n in extents.symbols.max(0).tolist())
         pairs = ((size_for(dim, rounded), max(0, *extents.sizes(dim))) for dim in self.axes)
         return Bucket(
             bucket(extents.rows), tuple(n if n >= needed else bucket(needed) for n, needed in pairs)

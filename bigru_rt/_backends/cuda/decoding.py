@@ -20,7 +20,7 @@ from .arguments import WINDOW
 from .buckets import Dims, bucket
 from .graphs import Graphs
 from .sampler import Needs, has_bias
-from .steps import STEPS_A_GRAPH, StepGraphs, Variant
+from .steps import STEPS_A_GRAPH, StepGraphs, Variant, shortest_length
 
 FEWEST_TO_REGROUP = 32  # below this, finished rows cost less than moving the others to a smaller graph
 
@@ -61,8 +61,7 @@ class GraphedDecoding(Decoding):
             steps = min(steps, STEPS_A_GRAPH)
         if self._dims is not None and (stepper.program.plan.first is None or stepper.fed[live].all()):
             with self._graphs.gpu.borrowed(), isolated(stepper.program.device):
-                if loaded := self._load(live, self._dims):
-                    return self._replay(*loaded, steps)
+                return self._replay(*self._load(live, self._dims), steps)
         self._lease = None
         return super()._draw(live, steps)
 
@@ -81,23 +80,23 @@ class GraphedDecoding(Decoding):
             (rules.settings["repetition_penalty"] == 1).all()
         )
         ceiling = max(self._stepper.vocab, int(tokens.max()) + 1) if tokens.min() >= 0 else math.inf
-        return Variant(dims.bucket_of(extents), needs, ceiling, self._keeps_state, ranks_only)
+        shape = dims.bucket_of(extents, shortest_length(len(live)))
+        return Variant(shape, needs, ceiling, self._keeps_state, ranks_only)
 
-    def _steps_for(self, variant: Variant, dims: Dims) -> StepGraphs | None:
+    def _steps_for(self, variant: Variant, dims: Dims) -> StepGraphs:
         graphs, program = self._graphs, self._stepper.program
         return graphs.get(variant, lambda: StepGraphs(graphs.gpu, program, dims, variant))
 
-    def _load(self, live: np.ndarray, dims: Dims) -> tuple[StepGraphs, Lease] | None:
+    def _load(self, live: np.ndarray, dims: Dims) -> tuple[StepGraphs, Lease]:
         """Between the pieces of a stream the rows are still loaded, unless another request came between."""
         stepper, rules, lease = self._stepper, self.rules, self._lease
         if lease and lease.slots is stepper.slots and not _has_thinned(lease, len(live)):
             graphs = self._steps_for(lease.variant, dims)
-            if graphs and graphs.owner is lease.drawn:
+            if graphs.owner is lease.drawn:
                 return graphs, lease
         start = stepper.start_of(live)
         variant = self._variant(live, start.extents, dims)
-        if (graphs := self._steps_for(variant, dims)) is None:
-            return None
+        graphs = self._steps_for(variant, dims)
         self._lease = lease = Lease(
             variant, live, start.extents, stepper.slots, np.zeros(len(live), np.int64)
         )
@@ -115,10 +114,12 @@ class GraphedDecoding(Decoding):
 
     def _replay(self, graphs: StepGraphs, lease: Lease, steps: int) -> int:
         stepper, rules, done = self._stepper, self.rules, 0
-        between_reads = STEPS_A_GRAPH if rules.eos or rules.stops else WINDOW
+        may_end_early = bool(rules.eos or rules.stops)
         running = lease.rows[self._finish[lease.rows] == Finish.RUNNING.value]
         while done < steps and len(running) and not _has_thinned(lease, len(running)):
             left = max(rules.budgets[row] - len(self._outputs[row]) for row in running.tolist())
+            self._graphs.capture_if_due(graphs)
+            between_reads = WINDOW if graphs.is_captured and not may_end_early else STEPS_A_GRAPH
             count = min(steps - done, left, between_reads)
             graphs.run(count)
             self._collect(graphs.sampler.read()[: len(lease.rows)], lease)

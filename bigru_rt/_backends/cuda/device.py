@@ -1,10 +1,11 @@
-"""All that touches a real GPU. The tests put an emulated one in its place."""
+"""All that touches a real GPU. The tests put stand-ins for `torch.cuda` and the extension in their place."""
 
 from __future__ import annotations
 
 import gc
 import importlib
 import threading
+import weakref
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from types import ModuleType
@@ -14,6 +15,7 @@ import torch
 from torch import Tensor
 
 from .arguments import Field, packed
+from .other_threads import OtherThreads
 
 T = TypeVar("T")
 _CAPTURING = threading.Lock()  # torch allows one capture at a time in a process
@@ -43,35 +45,34 @@ def cuda_info() -> dict[str, Any]:
 class Gpu:
     """Work goes to torch's current stream, and memory comes from torch's allocator."""
 
-    def __init__(self, device: torch.device) -> None:
-        self.device = device
+    def __init__(self, device: torch.device, cuda: Any = torch.cuda) -> None:
+        self.device, self._cuda = device, cuda
         self.verdicts: dict[str, str | None] = {}  # of the self-check: why each kernel failed, or None
+        self.other_threads = OtherThreads()
         self._capture_stream: torch.cuda.Stream | None = None
+        self._graphs: weakref.WeakSet[torch.cuda.CUDAGraph] = weakref.WeakSet()
         self._lock, self._depth = threading.RLock(), 0
+        properties = cuda.get_device_properties(device)
+        self.name, self.memory_bytes = f"{device} ({properties.name})", properties.total_memory
 
-    @property
-    def name(self) -> str:
-        return f"{self.device} ({torch.cuda.get_device_name(self.device)})"
+    def extension(self) -> Any:
+        return _extension()
 
     def launch(self, kernel: str, *fields: Field) -> None:
-        with torch.cuda.device(self.device):
-            _extension().launch(kernel, packed(fields, self.device), torch.cuda.current_stream().cuda_stream)
+        with self._cuda.device(self.device):
+            stream = self._cuda.current_stream().cuda_stream
+            self.extension().launch(kernel, packed(fields, self.device), stream)
 
     def attention(self, *operands: Any) -> Tensor:
-        with torch.cuda.device(self.device):
+        with self._cuda.device(self.device):
             return importlib.import_module("bigru_rt.kernels.attention").attention(*operands)
 
     def synchronize(self) -> None:
-        torch.cuda.current_stream(self.device).synchronize()
-
-    def reserved_share(self) -> float:
-        """The share of the device's memory that torch holds."""
-        total = torch.cuda.get_device_properties(self.device).total_memory
-        return torch.cuda.memory_reserved(self.device) / total
+        self._cuda.current_stream(self.device).synchronize()
 
     @contextmanager
     def borrowed(self) -> Iterator[None]:
-        """Lends the device's graphs to one thread. They have fixed buffers and share cuBLAS's workspace."""
+        """Lends the device's graphs to one thread. They have fixed buffers and share their scratch memory."""
         with self._lock:
             self._depth += 1
             try:
@@ -82,38 +83,51 @@ class Gpu:
                     self.synchronize()  # the next borrower may be on another stream
 
     def capture(self, body: Callable[[], T]) -> tuple[Callable[[], None], T]:
-        """A function that replays `body`, and the tensors that each replay fills. `body` also runs once."""
-        with _CAPTURING, torch.cuda.device(self.device):
-            stream = self._capture_stream = self._capture_stream or torch.cuda.Stream()
-            stream.wait_stream(torch.cuda.current_stream())
-            with torch.cuda.stream(stream):
-                try:
-                    body()  # loads kernels and makes cuBLAS's workspace, which a capture cannot do
-                finally:
-                    stream.synchronize()
-                return _record(body)
+        """A function that replays `body`, and tensors that hold its results until any graph's next replay.
 
+        Nothing runs now. `body` must have run before, so that its kernels are compiled and loaded.
+        """
+        cuda = self._cuda
+        with _CAPTURING, cuda.device(self.device):
+            # Not one of torch's few streams: whoever else had been given it would have their work captured.
+            stream = self._capture_stream or cuda.ExternalStream(self.extension().create_stream())
+            self._capture_stream, callers = stream, cuda.current_stream()
+            cuda.current_blas_handle()  # each thread has its own, and a capture cannot make one
+            stream.wait_stream(callers)
+            with cuda.stream(stream):
+                graph, result = self._record(body)
+            callers.wait_stream(stream)
+            self._graphs.add(graph)
+            return graph.replay, result
 
-def _record(body: Callable[[], T]) -> tuple[Callable[[], None], T]:
-    """Unlike `torch.cuda.graph`, this neither waits for the whole device nor empties torch's cache."""
-    was_collecting = gc.isenabled()
-    gc.disable()  # collecting some other graph would break the capture
-    try:
-        # The generator state that torch makes here must stay usable outside inference mode.
-        with torch.inference_mode(False):
-            graph = torch.cuda.CUDAGraph()
-            graph.capture_begin(capture_error_mode="thread_local")
+    def _record(self, body: Callable[[], T]) -> tuple[torch.cuda.CUDAGraph, T]:
+        """Unlike `torch.cuda.graph`, this neither waits for the whole device nor empties torch's cache.
+
+        When a graph dies, torch frees its stream's cuBLAS workspace, which the others still use. So only
+        captures use the stream, which puts the workspace in their pool, and all share one pool, which keeps
+        its memory until the last of them has died.
+        """
+        sibling = next(iter(self._graphs), None)
+        was_collecting = gc.isenabled()
+        gc.disable()  # collecting some other graph would break the capture
         try:
-            result = body()
-        except BaseException:
-            with suppress(RuntimeError):
-                graph.capture_end()
-            raise
-        graph.capture_end()
-        return graph.replay, result
-    finally:
-        if was_collecting:
-            gc.enable()
+            # The generator state that torch makes here must stay usable outside inference mode.
+            with torch.inference_mode(False):
+                graph = self._cuda.CUDAGraph()
+                pool = None if sibling is None else sibling.pool()
+                graph.capture_begin(pool=pool, capture_error_mode="thread_local")
+            try:
+                result = body()
+            except BaseException:
+                with suppress(RuntimeError):
+                    graph.capture_end()
+                graph.reset()  # now, while no later graph can have come to rely on its pool
+                raise
+            graph.capture_end()
+            return graph, result
+        finally:
+            if was_collecting:
+                gc.enable()
 
 
 _GPUS: dict[int, Gpu] = {}  # they hold no device memory
@@ -124,4 +138,4 @@ def gpu_for(device: str | torch.device) -> Gpu:
     if chosen.type != "cuda":
         raise ValueError(f"{chosen} is not a CUDA device")
     index = torch.cuda.current_device() if chosen.index is None else chosen.index
-    return _GPUS.setdefault(index, Gpu(torch.device("cuda", index)))
+    return _GPUS.get(index) or _GPUS.setdefault(index, Gpu(torch.device("cuda", index)))

@@ -14,6 +14,7 @@ from .. import pytorch
 from ..interface import Batch, Decoded, Fault, Request
 from ..pytorch.frame import Frame
 from ..pytorch.plan_stepper import TorchStepper
+from ..pytorch.tensors import isolated
 from .buckets import Dims
 from .decoding import GraphedDecoding
 from .device import Gpu, gpu_for
@@ -23,6 +24,7 @@ from .sampler import fused_sample
 from .selfcheck import KERNELS, failures, reasons_for
 from .start import GraphedStart
 from .steps import STEPS_A_GRAPH, StepGraphs
+from .warm_up import batches_up_to
 
 
 def _kernels_of(node: Node) -> tuple[str, ...]:
@@ -60,11 +62,7 @@ class CudaEngine(pytorch.TorchEngine):
         self._graphed_start = GraphedStart(self.program, self._graphs)
         self._step_dims: Dims | None = None
         step = self.program.schedule(False, pytorch.Want.LOGITS) if plan.step else []
-        if any(node.definition.needs_host(node) for node in step):
-            self.fallback_reasons.append(
-                "the step calls Python or loops until a stop, so it cannot be a CUDA graph"
-            )
-        elif "sampler" in self._usable:
+        if "sampler" in self._usable and not any(node.definition.needs_host(node) for node in step):
             self._step_dims = StepGraphs.dims_of(self.program)
 
     def describe(self) -> list[str]:
@@ -78,7 +76,28 @@ class CudaEngine(pytorch.TorchEngine):
             lines.append("start: one CUDA graph for small batches")
         if captures and self._step_dims is not None:
             lines.append(f"decoding: CUDA graphs of {STEPS_A_GRAPH} steps, with sampling on the device")
-        return lines + self.fallback_reasons
+        elif self.program.plan.step:
+            lines.append("decoding: launched from Python, a step at a time")
+        return [*lines, self._graphs.describe(), *self.fallback_reasons]
+
+    def warm_up(self, batch: Batch, request: Request | None) -> None:
+        for part in batches_up_to(self.program.plan, batch):
+            if request is None:
+                self.forward(part)
+            else:
+                brief = request.select(np.arange(len(part)))
+                brief.settings["max_new_tokens"] = 2  # the first step may have a plan of its own
+                self.generate(part, brief)
+                session, _ = self.prefill(part)  # streams and states have graphs of their own
+                session.begin(brief)
+                session.decode()
+            with self._gpu.borrowed(), isolated(self.device):
+                self._graphs.capture_all()
+
+    def prefill(self, batch: Batch, keep_tokens: bool = False) -> tuple[pytorch.SteppedSession, list[Fault]]:
+        started = super().prefill(batch, keep_tokens)
+        self._gpu.synchronize()  # the session may go on under another stream
+        return started
 
     def generate(self, batch: Batch, request: Request) -> Decoded:
         if request.on_step or request.processor:  # the caller's code must not keep the GPU from others

@@ -62,6 +62,8 @@ class SamplerState:
         self._eos = zeros(torch.int64, 1, needs.eos)
         self._stops = zeros(torch.int64, needs.stops, needs.stop_length)
         self._recent = zeros(torch.int64, rows, needs.stop_length)
+        large = (self._scratch, self._bias, self._counts)
+        self.memory_bytes = sum(x.nbytes for x in large if x is not None)
 
         offsets = {name: field[1] for name, field in (RECORD.fields or {}).items()}
         self.tokens, self.finish = (self._records[:, offsets[name] // 8] for name in ("token", "finish"))

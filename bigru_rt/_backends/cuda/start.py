@@ -18,12 +18,10 @@ from ..pytorch.program import Program
 from ..pytorch.tensors import resized
 from .buckets import Bucket, BucketedExtents, Dims
 from .device import Gpu
-from .graphs import Graphs
+from .graphs import Graph, Graphs
 from .sampler import send
 
-MOST_POSITIONS = (
-    2048  # rows times length. A graph keeps its intermediate tensors for as long as it is cached.
-)
+MOST_POSITIONS = 2048  # rows times length
 
 
 def _copied(x: Tensor) -> Tensor:
@@ -33,36 +31,46 @@ def _copied(x: Tensor) -> Tensor:
     return x[tuple(slice(None if stride else 1) for stride in x.stride())].clone().expand(x.shape)
 
 
-class StartGraph:
+class StartGraph(Graph):
     def __init__(
         self, gpu: Gpu, program: Program, dims: Dims, shape: Bucket, ceilings: tuple[float, ...]
     ) -> None:
-        plan = program.plan
-        self._program, self._dims, self._shape = program, dims, shape
+        self._gpu, self._program, self._dims, self._shape = gpu, program, dims, shape
+        self._ceilings = dict(zip(program.plan.inputs, ceilings))
         self._table = dims.new_table(shape, gpu.device)
         extents = BucketedExtents(dims, shape, self._table)
         self._inputs = {
             node: torch.zeros(extents.shape(node.shape), dtype=torch.float32, device=gpu.device)
-            for node in plan.inputs
+            for node in program.plan.inputs
         }
+        self._outputs = (*program.kept, *program.plan.outputs)
+        held = (*self._inputs, *self._outputs)
+        self.memory_bytes = sum(4 * math.prod(extents.shape(node.shape)) for node in held)
 
-        def body() -> tuple[dict[Node, Tensor], Tensor | None]:
-            frame = Frame(program, BucketedExtents(dims, shape, self._table), dict(self._inputs))
-            frame.ceilings = dict(zip(plan.inputs, ceilings))
-            frame.run(plan.start_nodes)
-            return {node: frame[node] for node in (*program.kept, *plan.outputs)}, frame.faults.table
+    def _launch(self) -> tuple[dict[Node, Tensor], Tensor | None]:
+        extents = BucketedExtents(self._dims, self._shape, self._table)
+        frame = Frame(self._program, extents, dict(self._inputs))
+        frame.ceilings = self._ceilings
+        frame.run(self._program.plan.start_nodes)
+        return {node: frame[node] for node in self._outputs}, frame.faults.table
 
-        self._replay, (self._results, self._faults) = gpu.capture(body)
+    def capture(self) -> None:
+        self._replay, self._replayed = self._gpu.capture(self._launch)
 
     def run(self, batch: Batch, extents: Extents) -> Frame:
         if self._table.numel():
             send(self._table, self._dims.table_of(extents, self._shape))
         for (node, buffer), column in zip(self._inputs.items(), batch.columns):
             send(buffer, padded_input(column, node, extents, tuple(buffer.shape)))
-        self._replay()
-        values = {node: _copied(resized(x, extents.shape(node.shape))) for node, x in self._results.items()}
+        if self.is_captured:
+            self._replay()
+            results, faults = self._replayed
+        else:
+            results, faults = self._launch()
+            self.uncaptured_runs += 1
+        values = {node: _copied(resized(x, extents.shape(node.shape))) for node, x in results.items()}
         frame = Frame(self._program, extents, values)
-        frame.faults.table = None if self._faults is None else self._faults[:, : extents.rows].clone()
+        frame.faults.table = None if faults is None else faults[:, : extents.rows].clone()
         return frame
 
 
@@ -77,7 +85,7 @@ class GraphedStart:
         self._table_sizes = sorted({count for count in counts if isinstance(count, int)})
 
     def run(self, batch: Batch) -> Frame | None:
-        """None where this batch is better, or can only be, run eagerly."""
+        """None where this batch is better, or can only be, run at its own sizes."""
         program = self._program
         if not self.is_possible or len(batch.symbols) * batch.symbols.max(initial=1) > MOST_POSITIONS:
             return None
@@ -90,4 +98,5 @@ class GraphedStart:
         key = (self._dims.bucket_of(extents), ceilings)
         with self._graphs.gpu.borrowed():
             graph = self._graphs.get(key, lambda: StartGraph(self._graphs.gpu, program, self._dims, *key))
-            return None if graph is None else graph.run(batch, extents)
+            self._graphs.capture_if_due(graph)
+            return graph.run(batch, extents)

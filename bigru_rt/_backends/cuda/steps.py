@@ -17,11 +17,18 @@ from ..pytorch.plan_stepper import Start
 from ..pytorch.program import Program
 from ..pytorch.stepper import Want
 from ..pytorch.tensors import copy_corner, resized
-from .buckets import Bucket, BucketedExtents, Dims
+from .buckets import SHORTEST, Bucket, BucketedExtents, Dims, bucket
 from .device import Gpu
+from .graphs import Graph
 from .sampler import Needs, SamplerState, send
 
 STEPS_A_GRAPH = 8
+_FREE_POSITIONS, _FREE_LENGTH = 4096, 128
+
+
+def shortest_length(rows: int) -> int:
+    """A step of few rows takes about as long with more padding, so one graph serves all the usual lengths."""
+    return min(max(_FREE_POSITIONS // bucket(rows), SHORTEST), _FREE_LENGTH)
 
 
 class Variant(NamedTuple):
@@ -34,9 +41,9 @@ class Variant(NamedTuple):
     ranks_only: bool  # the logits may be off by a constant
 
 
-class StepGraphs:
+class StepGraphs(Graph):
     def __init__(self, gpu: Gpu, program: Program, dims: Dims, variant: Variant) -> None:
-        self._program, self._dims, self._variant = program, dims, variant
+        self._gpu, self._program, self._dims, self._variant = gpu, program, dims, variant
         self._table = dims.new_table(variant.shape, gpu.device)
         extents = BucketedExtents(dims, variant.shape, self._table)
 
@@ -51,8 +58,12 @@ class StepGraphs:
         self._slots = [buffer(slot) for slot in program.plan.slots]
         self.sampler = SamplerState(gpu, variant.shape.rows, program.vocab, variant.needs)
         self.owner: object = None  # whose rows are loaded
+        buffers = (*self._kept.values(), *self._slots)
+        self.memory_bytes = self.sampler.memory_bytes + sum(x.nbytes for x in buffers)
+
+    def capture(self) -> None:
         self._many, self._one = (
-            gpu.capture(functools.partial(self._steps, n))[0] for n in (STEPS_A_GRAPH, 1)
+            self._gpu.capture(functools.partial(self._steps, n))[0] for n in (STEPS_A_GRAPH, 1)
         )
 
     @staticmethod
@@ -93,6 +104,10 @@ class StepGraphs:
 
     def run(self, steps: int) -> None:
         """Queues the steps without waiting for them."""
+        if not self.is_captured:
+            self._steps(steps)
+            self.uncaptured_runs += steps / STEPS_A_GRAPH
+            return
         for replay in [self._many] * (steps // STEPS_A_GRAPH) + [self._one] * (steps % STEPS_A_GRAPH):
             replay()
 

@@ -19,7 +19,7 @@ from .session import SteppedSession
 from .tensors import corner, download, isolated, upload
 
 
-def _flattened(batch: Batch) -> Batch:
+def flattened(batch: Batch) -> Batch:
     """With each column as one float32 array."""
     columns = (
         np.concatenate([row.ravel() for row in c]) if isinstance(c, list) else c for c in batch.columns
@@ -63,7 +63,7 @@ class TorchEngine:
     def forward(self, batch: Batch) -> tuple[list[Column], list[Fault]]:
         outputs: list[Column] = []
         with isolated(self.device):
-            frame = self._start(_flattened(batch))
+            frame = self._start(flattened(batch))
             for node in self.program.plan.outputs:
                 rows = unpadded(download(frame[node]), node, frame.extents)
                 agree = len({row.shape for row in rows}) == 1
@@ -77,7 +77,7 @@ class TorchEngine:
     def _prefill(self, batch: Batch) -> tuple[TorchStepper, list[Fault]]:
         plan = self.program.plan
         with isolated(self.device):
-            frame = self._start(_flattened(batch))
+            frame = self._start(flattened(batch))
             extents, faults = frame.extents, frame.faults.read(frame.extents)
             start = Start(extents, {node: frame[node] for node in self.program.kept})
             slots = [frame[node] for node in plan.outputs] or [

@@ -1,0 +1,133 @@
+"""What a request would cost on the native engine and on a GPU, from the plan alone.
+
+Asking about the GPU would take seconds and make a CUDA context, so its figures are those of a middling one.
+They are estimates: none has been measured. The CPU's are rounded from the tables of docs/performance.md.
+"""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from .._plan.definitions import Kind
+from .._plan.graph import Node, Plan, body_of
+from .._plan.ops import Loop
+from .._plan.sizes import Dim, evaluate, product
+
+USUAL_LENGTH, USUAL_TOKENS = 32, 32
+CLEAR_WIN = 2  # times as fast
+
+CORE_FLOPS, THREAD_SCALING = 90e9, 0.85  # n threads work as fast as n ** THREAD_SCALING would
+CORE_CACHE_BYTES, CACHE_BANDWIDTH = 1.25e6, 70e9
+MEMORY_BANDWIDTH, THREADS_TO_FILL_IT = 16e9, 4  # for each core
+
+GPU_FLOPS, GPU_BANDWIDTH, BUS_BANDWIDTH = 15e12, 1e12, 5e9
+GPU_REQUEST_SECONDS = 500e-6  # Python, copies and waits
+GRAPH_LAUNCH_SECONDS, PYTHON_LAUNCH_SECONDS = 3e-6, 30e-6
+SAMPLER_LAUNCHES = 4  # it is one, but a long one
+
+_CPU_BYTES_A_WEIGHT = {"bfloat16": 2, "bfloat16_dot": 2, "int8": 1}
+_GPU_BYTES_A_WEIGHT = {"bfloat16": 2, "bfloat16_dot": 2, "float16": 2}
+_FEWEST_SCREENED = 2**17
+
+
+class Pass(NamedTuple):
+    """Work that reads its weights once for all rows, and is repeated `turns` times."""
+
+    turns: int
+    weights: int
+    flops: float  # in each turn, for one row
+    launches: int
+
+
+class Estimate(NamedTuple):
+    request: str  # in words
+    weight_bytes: float
+    flops: float
+    cpu_seconds: float
+    gpu_seconds: float
+
+    @property
+    def gpu_wins(self) -> bool:
+        return CLEAR_WIN * self.gpu_seconds < self.cpu_seconds
+
+    def __str__(self) -> str:
+        return (
+            f"{self.request} reads {self.weight_bytes / 1e6:,.1f} MB of weights for {self.flops / 1e6:,.1f} "
+            f"MFLOP, which is estimated at {self.cpu_seconds * 1e3:,.2f} ms on the CPU and "
+            f"{self.gpu_seconds * 1e3:,.2f} ms on a GPU"
+        )
+
+
+@dataclass
+class _Sizes:
+    symbols: Sequence[int]
+
+    def of(self, dim: Dim) -> int:
+        with contextlib.suppress(ArithmeticError):
+            return max(evaluate(dim, self.symbols), 0)
+        return 0
+
+    def elements(self, nodes: Iterable[Node]) -> int:
+        return sum(self.of(product(node.shape)) for node in nodes)
+
+    def passes(self, nodes: Iterable[Node], turns: int) -> Iterator[Pass]:
+        """One for each loop among the nodes, and last one for the rest."""
+        weights = flops = launches = 0
+        for node in nodes:
+            matrices = self.elements(x for k, x in enumerate(node.inputs) if k in node.definition.matrices)
+            own_flops = 2 * self.of(node.definition.multiply_adds(node))
+            if node.op == "scan":
+                yield from self.passes(body_of(node), turns * self.of(Loop.of(node).length))
+            elif node.op == "recurrent_sequence":
+                length = self.of(node.shape[-2])
+                yield Pass(turns * length, matrices, own_flops / max(length, 1), 1)
+            elif node.kind in (Kind.COMPUTE, Kind.EFFECT):
+                weights, launches = weights + matrices, launches + 1
+                flops += own_flops + self.elements([node])
+        yield Pass(turns, weights, flops, launches)
+
+
+def _cpu_seconds(weight_bytes: float, flops: float, threads: int) -> float:
+    cores = threads**THREAD_SCALING
+    is_cached = weight_bytes <= CORE_CACHE_BYTES * threads
+    bandwidth = CACHE_BANDWIDTH * cores if is_cached else MEMORY_BANDWIDTH * min(threads, THREADS_TO_FILL_IT)
+    return max(weight_bytes / bandwidth, flops / (CORE_FLOPS * cores))
+
+
+def _launch_seconds(nodes: Iterable[Node]) -> float:
+    needs_host = any(node.definition.needs_host(node) for node in nodes)
+    return PYTHON_LAUNCH_SECONDS if needs_host else GRAPH_LAUNCH_SECONDS
+
+
+def estimate(plan: Plan, rows: int, lengths: Sequence[int], threads: int, precision: str) -> Estimate:
+    """`lengths` are the first of the plan's symbols. The others are taken to be as long as the longest."""
+    longest = max(lengths, default=USUAL_LENGTH)
+    sizes = _Sizes([*lengths, *[longest] * (plan.symbols - len(lengths))])
+    cpu_width, gpu_width = (widths.get(precision, 4) for widths in (_CPU_BYTES_A_WEIGHT, _GPU_BYTES_A_WEIGHT))
+    request = f"a request of {rows} row{'s' * (rows != 1)}" + f" of length {longest}" * bool(plan.symbols)
+
+    # Each pass with the bytes of its weights on the CPU, and the time of a launch on a GPU.
+    launch = _launch_seconds(plan.start_nodes)
+    work = [(each, each.weights * cpu_width, launch) for each in sizes.passes(plan.start_nodes, 1)]
+    moved = sizes.elements(plan.inputs if plan.step else (*plan.inputs, *plan.outputs))
+    if plan.step:
+        nodes, output = plan.step_nodes(plan.step.roots), plan.step.ranking
+        *loops, step = sizes.passes(nodes, USUAL_TOKENS)
+        output_weights = sizes.elements(output.inputs[1:2]) if output.op == "linear" else 0
+        spared = output_weights * (cpu_width - 1) if output_weights >= _FEWEST_SCREENED else 0  # by screening
+        launch, step = _launch_seconds(nodes), step._replace(launches=step.launches + SAMPLER_LAUNCHES)
+        work += [(each, each.weights * cpu_width, launch) for each in loops]
+        work.append((step, step.weights * cpu_width - spared, launch))
+        request += f", with {USUAL_TOKENS} new tokens,"
+
+    all_bytes = all_flops = cpu = 0.0
+    gpu = GPU_REQUEST_SECONDS + 4 * rows * moved / BUS_BANDWIDTH
+    for (turns, weights, row_flops, launches), cpu_bytes, launch in work:
+        flops = rows * row_flops
+        all_bytes, all_flops = all_bytes + turns * cpu_bytes, all_flops + turns * flops
+        cpu += turns * _cpu_seconds(cpu_bytes, flops, threads)
+        gpu += turns * (launches * launch + max(weights * gpu_width / GPU_BANDWIDTH, flops / GPU_FLOPS))
+    return Estimate(request, all_bytes, all_flops, cpu, gpu)

@@ -1,0 +1,92 @@
+"""Where device="auto" puts a model, on a machine that has a GPU."""
+
+import pickle
+import subprocess
+import sys
+
+import pytest
+import torch
+from gpu import emulated
+from gpu.benchmark import Translator
+from torch import nn
+
+import bigru_rt
+from bigru_rt._fallback import placement
+from bigru_rt._fallback.cost import estimate
+from bigru_rt._plan.optimise import optimise
+
+
+class Encoder(nn.Module):
+    def __init__(self, width):
+        super().__init__()
+        self.gru = nn.GRU(8, width, batch_first=True)
+
+    def forward(self, frames):
+        return self.gru(frames)[1][0]
+
+
+@pytest.fixture
+def gpu(monkeypatch):
+    return emulated.install(monkeypatch, emulated.EmulatedGpu(interpret=False))
+
+
+def encoder(rows, length=20, width=128, **options):
+    example = (torch.randn(rows, length, 8),)
+    return bigru_rt.compile_forward(Encoder(width).eval(), example=example, threads=2, **options)
+
+
+def test_it_chooses_by_the_examples_size_and_says_why(gpu):
+    small, large = encoder(1), encoder(512)
+    assert "chose the CPU, since a GPU would not clearly be faster: a request of 1 row of" in small.explain()
+    assert "native CPU engine" in small.explain()
+    assert "chose the GPU: a request of 512 rows of length 20 reads" in large.explain()
+    assert "backend: CUDA" in large.explain() and "Fallbacks: none" in large.explain()
+    large.refresh()
+    for same in (large, pickle.loads(pickle.dumps(large)), large.to("cpu").to("auto")):
+        assert same.device == "cuda"
+
+
+def test_a_device_that_is_named_is_obeyed(gpu):
+    on_gpu, on_cpu = encoder(1, device="cuda"), encoder(512, device="cpu")
+    assert (on_gpu.device, on_cpu.device) == ("cuda", "cpu") and "chose" not in on_gpu.explain()
+
+
+def test_it_takes_the_gpu_for_what_the_native_engine_cannot_do(gpu):
+    assert encoder(1, precision="float16", strict=True).device == "cuda"
+
+
+def test_without_a_gpu_a_large_request_stays_and_is_no_fallback(monkeypatch):
+    monkeypatch.setattr(placement, "count_gpus", lambda: 0)
+    assert "chose the CPU, since there is no GPU to use" in encoder(512, strict=True).explain()
+
+
+def test_a_chain_of_tiny_steps_stays_however_long_it_is(gpu):
+    assert encoder(1, length=4000, width=16).device == "cpu"
+
+
+def test_the_estimate_counts_what_the_model_computes():
+    model, source = Translator(300, 16, 32).eval(), torch.randint(3, 300, (2, 9))
+    runtime = bigru_rt.compile(model.start, model.step, example=(source,), bos_id=1, device="cpu")
+    plan = optimise(runtime._model.unoptimised_plan)
+    one, many = (estimate(plan, rows, [10], 2, "float32") for rows in (1, 100))
+    step = 32 * 32 + 2 * 96 * 32 + 300 * 32  # the query, the GRU without its embedding, and the output layer
+    each_position = 48 * 16 + 2 * 96 * 16 + 32 * 32  # the convolution, the encoder and the keys
+    assert one.flops == pytest.approx(2 * (10 * each_position + 32 * (step + 2 * 10 * 32)), rel=0.03)
+    assert many.flops == 100 * one.flops
+    assert one.weight_bytes == many.weight_bytes == pytest.approx(32 * 4 * step, rel=0.1)
+
+
+STAYS = """
+import os, sys
+exists = os.path.exists
+os.path.exists = lambda path: path == "/dev/nvidiactl" or exists(path)
+from bigru_rt.models import pronouncer
+runtime = pronouncer(device="auto")
+runtime.warm_up("hello")
+assert runtime.device == "cpu" and "would not clearly be faster" in runtime.explain()
+assert "torch" not in sys.modules and "bigru_rt._cuda" not in sys.modules
+"""
+
+
+def test_staying_imports_no_torch_even_where_there_is_a_driver():
+    subprocess.run([sys.executable, "-c", STAYS], check=True)
