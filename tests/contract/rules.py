@@ -173,8 +173,7 @@ class RulesContract:
         def refuse(*_):
             raise KeyError("enough")
 
-        prompt = Ragged.of([[3, 4]])
-        for options in ({"on_step": refuse}, {"processor": refuse}, {"on_feed": refuse, "prompt": prompt}):
+        for options in ({"on_step": refuse}, {"processor": refuse}, {"on_feed": refuse, "prompt": [[3, 4]]}):
             with pytest.raises(KeyError, match="enough"):
                 make(translator()).generate(batch_of(ROWS), request(max_new_tokens=10**12, **options))
             with pytest.raises(KeyError, match="enough"):
