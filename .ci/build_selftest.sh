@@ -5,6 +5,6 @@ build_selftest() {
   shift
   launcher=$(command -v ccache || true)
   cmake -S . -B "$folder" --log-level=WARNING -DBIGRU_SELFTEST=ON -DBIGRU_PYTHON=OFF -DBIGRU_CUDA=OFF \
-    -DCMAKE_CXX_COMPILER_LAUNCHER="$launcher" -DCMAKE_UNITY_BUILD=ON "$@"
+    -DBIGRU_C_LIBRARY=OFF -DCMAKE_CXX_COMPILER_LAUNCHER="$launcher" -DCMAKE_UNITY_BUILD=ON "$@"
   cmake --build "$folder" --parallel "$(nproc)"
 }

@@ -20,6 +20,8 @@ site='import sysconfig; print(sysconfig.get_path("purelib"))'
 
 cd "$scratch"
 [ "$(venv/bin/bigru-rt generate cat)" = "K AE1 T" ]
+include=$(venv/bin/bigru-rt info --json | "$installed" -c 'import json; print(json.load(open(0))["c_include_dir"])')
+PYTHON=$installed "$root/.ci/c_library.sh" "$(dirname "$include")"
 "$installed" -W error::UserWarning - <<'PYTHON'
 import importlib.util, sys
 import bigru_rt, torch, transformers

@@ -1,6 +1,6 @@
 #!/usr/bin/env bash
-# Runs the C++ self-test under TSan, then it and the native Python tests under ASan and UBSan.
-# PYTHON names an interpreter that has numpy, pybind11 and pytest.
+# Runs the C++ self-test under TSan, then it, the C loader's fuzzer and the native Python tests under ASan and
+# UBSan. PYTHON names an interpreter that has the package, pybind11 and pytest.
 set -euo pipefail
 cd "$(dirname "$0")/.."
 source .ci/build_selftest.sh
@@ -14,8 +14,9 @@ fixed_addresses=(setarch "$(uname -m)" -R)
 TSAN_OPTIONS=halt_on_error=1 "${fixed_addresses[@]}" build/tsan/bigru_selftest
 
 build_selftest asan -DBIGRU_SANITIZE=address,undefined -DCMAKE_CXX_FLAGS_RELEASE=-O1 \
-  -DBIGRU_PYTHON=ON -DPython_EXECUTABLE="$python"
+  -DBIGRU_PYTHON=ON -DBIGRU_C_LIBRARY=ON -DPython_EXECUTABLE="$python"
 "${fixed_addresses[@]}" build/asan/bigru_selftest
+PYTHONPATH=tests "${fixed_addresses[@]}" "$python" -m c.fuzz build/asan/bigru_fuzz_driver 0 2000
 
 # The tests import the instrumented extension in place of the installed one. Those left out start
 # processes of their own, which would not.

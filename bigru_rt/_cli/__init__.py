@@ -11,10 +11,17 @@ import warnings
 from collections.abc import Sequence
 
 from .. import __version__
-from . import embed, generate, info, perplexity, report
+from . import convert, embed, generate, info, perplexity, report
 from .messages import describe, say
 
-_COMMANDS = {"generate": generate, "embed": embed, "perplexity": perplexity, "info": info, "report": report}
+_COMMANDS = {
+    "generate": generate,
+    "embed": embed,
+    "perplexity": perplexity,
+    "convert": convert,
+    "info": info,
+    "report": report,
+}
 # What a shell reports for a process that the signal has ended.
 _INTERRUPTED, _BROKEN_PIPE = 130, 141
 

@@ -5,13 +5,14 @@ from __future__ import annotations
 import argparse
 import json
 import platform
+from pathlib import Path
 from typing import Any
 
 from .. import __version__
 from .._backends import native
 from .._torch import has_torch
 
-HELP = "show the instruction set, threads, CUDA build, devices and Triton's version"
+HELP = "show the instruction set, threads, C library, CUDA build, devices and Triton's version"
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -29,6 +30,15 @@ def _gpu_facts() -> tuple[str | None, dict[str, Any]]:
     return str(torch.__version__), cuda_info()
 
 
+def c_library_paths() -> dict[str, str | None]:
+    """It is installed beside the extension, which in an editable install is not beside this file."""
+    if not native.unavailable_reason():
+        folder = Path(native.extension().__file__).with_name("c")
+        if (library := folder / "lib" / "libbigru.so").exists():
+            return {"c_include_dir": str(folder / "include"), "c_library": str(library)}
+    return {"c_include_dir": None, "c_library": None}
+
+
 def _facts() -> dict[str, Any]:
     torch_version, cuda = _gpu_facts()
     problem = native.unavailable_reason()
@@ -41,6 +51,7 @@ def _facts() -> dict[str, Any]:
         "instruction_set": None if problem else native.instruction_set(),
         "instruction_sets": [] if problem else list(native.supported_instruction_sets()),
         "threads": native.default_threads(),
+        **c_library_paths(),
         **cuda,
     }
 

@@ -21,7 +21,7 @@ from .._plan.ops.noise import KEY_SHAPE
 from .._plan.sizes import symbol
 from .._signature import InputSpec, OutputSpec, Signature
 from .._text import Tokenizer
-from . import container
+from . import container, program_file
 
 _DTYPES = {"bool", "bfloat16", "float16", "float32", "float64", "complex64", "complex128"}
 _DTYPES |= {f"{kind}{bits}" for kind in ("int", "uint") for bits in (8, 16, 32, 64)}
@@ -157,7 +157,12 @@ def from_bytes(data: bytes, name: str) -> SavedModel:
 
 
 def save(path: str | os.PathLike[str], model: SavedModel) -> None:
-    container.save(path, "model", *_contents(model))
+    description, tensors = _contents(model)
+    plan = serial.from_json(description["plan"], tensors)  # as `load` will have it, for the same bits
+    tensors = program_file.with_program(
+        tensors, [plan], model.signature, model.precision, model.tokenizer, model.source_tokenizer
+    )
+    container.save(path, "model", description, tensors)
 
 
 def load(path: str | os.PathLike[str]) -> SavedModel:

@@ -58,6 +58,10 @@ class Tokenizer:
         return self._once("speller", lambda: Speller(self._library))
 
     @property
+    def size(self) -> int:
+        return self._library.size()
+
+    @property
     def unknown_id(self) -> int | None:
         return self._library.unknown_id
 

@@ -16,7 +16,7 @@ SIZES = {
 }
 
 
-def _outputs(a, b, rng):
+def every_output(a, b, rng):
     # Padding holds zeros, so x * x / x has NaN there.
     x, y = (ops.elementwise(ops.elementwise(v, v, fn="mul"), v, fn="div") for v in (a, b))
     flat, line = ops.reshape(x, (N * M,)), ops.view(y, (N,), (0, 1), [(0, 1)])
@@ -92,7 +92,7 @@ def _outputs(a, b, rng):
 def check_operations(make_engine, sizes):
     rng = np.random.default_rng(0)
     a, b = ops.given((N, M), 0), ops.given((N, 4), 1)
-    outputs = _outputs(a, b, rng)
+    outputs = every_output(a, b, rng)
     plan = Plan((a, b), 2, (), tuple(outputs.values()))
     rows = [[rng.normal(size=shape).astype(np.float32) for shape in ((n, m), (n, 4))] for n, m in sizes]
     batch = Batch(np.array(sizes), [np.concatenate([row[k].ravel() for row in rows]) for k in (0, 1)])

@@ -16,6 +16,7 @@ __all__ = [
     "NativeEngine",
     "decoded_from",
     "default_threads",
+    "extension",
     "fingerprint",
     "hypotheses_from",
     "instruction_set",
