@@ -18,7 +18,6 @@ from ..source import ModelSource
 @dataclass(frozen=True)
 class StreamSource(ModelSource):
     first_state: tuple[Any, ...] = ()  # empty unless the model takes its state as an argument
-    example_rows: int = 1
 
     @staticmethod
     def of_model(model: Callable[..., Any], first_state: tuple[Any, ...], example: Any) -> StreamSource:
@@ -26,7 +25,7 @@ class StreamSource(ModelSource):
         if not rows[0]:
             raise ValueError("example is empty")
         count = len(example[0] if isinstance(example, tuple) else example)
-        return StreamSource("stream", (model,), rows, Signature(()), axes, first_state, count)
+        return StreamSource("stream", (model,), rows, Signature(()), axes, count, first_state)
 
     def _captured(self, make: MakeEngine) -> tuple[Captured, UserModel]:
         model = StreamedModel(
