@@ -9,7 +9,7 @@ import os
 from collections import deque
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import Any
 
 from .._backends import native
 from .._backends.interface import Batch, Decoded, Request
@@ -21,18 +21,14 @@ STREAM_WINDOW = 256  # the most steps that a stream runs ahead of its reader
 Callbacks = dict[asyncio.AbstractEventLoop, list[Callable[[], None]]]
 
 
-class Receiver(Protocol):
-    def end(self, result: Any, error: BaseException | None, later: Callbacks) -> None:
-        """Called once, on any thread. A cancelled job's error is a `concurrent.futures.CancelledError`."""
-
-
 @dataclass(eq=False, slots=True)
 class Job:
     model: CompiledModel
     batch: Batch
     device: Any
     call: Call | None  # None for a forward pass
-    receiver: Any = None  # a Receiver; a Mailbox for a stream
+    # A ThreadFuture, a LoopFuture or a stream's Mailbox. Its `end` is called once, on any thread.
+    receiver: Any = None
     is_stream: bool = False
     id: int = -1
     submitted: float = 0.0

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from .. import load, models
-from .._text import Context
+from .._runtime import Context
 
 
 class Field(NamedTuple):

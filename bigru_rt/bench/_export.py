@@ -13,8 +13,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from .._backends import native
 from .._nests import map_nest
+from .._runtime import native_facts
 from ._eager import as_logits, modules_of, start_of, tensors_in
 from ._graph_peers import Graphs, import_onnxruntime
 from ._job import Job
@@ -106,7 +106,7 @@ def quantised(graphs: Graphs) -> tuple[Graphs, set[str]]:
 
     operators: set[str] = set()
     # Without VNNI, its products of full-range weights saturate, and about half of the tokens come out wrong.
-    has_vnni = not native.unavailable_reason() and "avx512_vnni" in native.supported_instruction_sets()
+    has_vnni = "avx512_vnni" in native_facts()["instruction_sets"]
     saturates = platform.machine() == "x86_64" and not has_vnni
 
     def converted(path: Path) -> Path:

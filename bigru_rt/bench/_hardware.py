@@ -16,7 +16,7 @@ from typing import Any
 import psutil
 
 from .. import __version__
-from .._backends import native
+from .._runtime import native_facts
 
 
 def usable_cores() -> int:
@@ -56,7 +56,7 @@ def describe() -> dict[str, Any]:
     return {
         "processor": _processor(),
         "usable_cores": usable_cores(),
-        "instruction_set": None if native.unavailable_reason() else native.instruction_set(),
+        "instruction_set": native_facts()["instruction_set"],
         "caches_kib": _caches_kib(),
         "memory_gib": round(psutil.virtual_memory().total / 2**30, 1),
         "gpus": gpus(),

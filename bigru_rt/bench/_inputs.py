@@ -8,21 +8,13 @@ from typing import Any
 
 import numpy as np
 
-from .._plan.graph import Plan, ordered
-from .._runtime import CompiledModel
+from .._runtime import CompiledModel, table_rows
 from .._signature import InputSpec
 from ._job import Request, UsageError, brief
 
 
 def _has_length(spec: InputSpec) -> bool:
     return bool(spec.shape) and not isinstance(spec.shape[0], int)
-
-
-def _table_rows(plan: Plan, index: int) -> int | None:
-    """The size of the smallest embedding table that this input indexes."""
-    lookups = (node for node in plan.nodes if node.op == "gather" and node.inputs[0].op == "const")
-    tables = (node.inputs[0] for node in lookups if plan.inputs[index] in ordered(node.inputs[1:]))
-    return min((len(table["value"]) for table in tables), default=None)
 
 
 def _require_batch_first(specs: Sequence[InputSpec]) -> None:
@@ -40,15 +32,15 @@ def random_request(model: CompiledModel, rows: int, length: int, random: np.rand
         values: np.ndarray
         if spec.is_float:
             values = random.standard_normal(shape)
-        elif table_rows := _table_rows(model.plan, index):
-            values = random.integers(min(3, table_rows - 1), table_rows, shape)  # low ids are often padding
+        elif size := table_rows(model.plan, index):
+            values = random.integers(min(3, size - 1), size, shape)  # low ids are often padding
         else:  # a mask, or each row's length
             values = np.full(shape, 1 if spec.shape else length)
         inputs.append(values.astype("float32" if spec.is_float else spec.dtype))
     needs_prompt = model.signature.vocabulary and (not inputs or model.signature.bos_id is None)
-    size = (rows, 1 if inputs else length)
+    prompts = (rows, 1 if inputs else length)
     return Request(
-        tuple(inputs), random.integers(model.signature.vocabulary, size=size) if needs_prompt else None
+        tuple(inputs), random.integers(model.signature.vocabulary, size=prompts) if needs_prompt else None
     )
 
 
@@ -108,7 +100,7 @@ def resized(model: CompiledModel, example: Request, first_row: int, rows: int, l
 
     inputs = [fitted(x, _has_length(spec)) for x, spec in zip(example.inputs, specs)]
     for index, x in enumerate(inputs):
-        is_id = model.plan is not None and _table_rows(model.plan, index)
+        is_id = model.plan is not None and table_rows(model.plan, index)
         if (
             length != old
             and x.ndim == 1

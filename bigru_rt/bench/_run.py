@@ -14,7 +14,7 @@ from pathlib import Path
 import psutil
 from tqdm import tqdm
 
-from .._errors import FallbackWarning
+from .. import FallbackWarning
 from . import _hardware, _lineup, _memory
 from ._check import Checker
 from ._job import Job, brief

@@ -2,12 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
-
-from .._plan.graph import Node, Plan
-from .._plan.ops import concrete
-from .._plan.sizes import evaluate
-from .._runtime import CompiledModel, NativeEngine, measure_limits
+from .._runtime import CompiledModel, NativeEngine, Plan, flops_of_row, measure_limits, recurrent_weights
 from ._job import Job
 from ._ours import OurRunner
 from ._results import Shares, Timing
@@ -16,15 +11,6 @@ from ._timing import settle
 _WEIGHT_BYTES = {"float32": 4, "bfloat16": 2, "bfloat16_dot": 2, "int8": 1}
 # For each thread count. A shared machine has slow spells of seconds, which would flatter the share.
 _best_gigaflops: dict[int, float] = {}
-
-
-def flops_of_row(plan: Plan, symbols: Sequence[int], steps: int) -> int:
-    """Two for each multiply-add of the products that remain after the rewrites."""
-
-    def total(nodes: Iterable[Node]) -> int:
-        return 2 * sum(evaluate(node.definition.multiply_adds(node), symbols) for node in nodes)
-
-    return total(plan.start_nodes) + (steps * total(plan.step_nodes(plan.step.roots)) if plan.step else 0)
 
 
 def _symbols(model: CompiledModel, plan: Plan, job: Job) -> list[int]:
@@ -53,9 +39,9 @@ def shares(runner: OurRunner, job: Job, timing: Timing) -> Shares | None:
         working_set = read = _step_bytes(engine, runner, job)
         milliseconds = timing.fused_step_ms
     else:
-        layers = [node for node in plan.nodes if node.definition.step]
-        sizes = [node.inputs[2]["value"].size * _WEIGHT_BYTES[engine.precision] for node in layers]
-        read = sum(size * concrete(node.shape, symbols)[-2] for size, node in zip(sizes, layers))
+        layers = recurrent_weights(plan, symbols)
+        sizes = [weights * _WEIGHT_BYTES[engine.precision] for weights, _ in layers]
+        read = sum(size * positions for size, (_, positions) in zip(sizes, layers))
         working_set, milliseconds = max(sizes, default=0), timing.request_ms
     read *= sum(1 for _ in model.read(job.requests[0].inputs)[0].chunks(model.engine.placement.chunk_rows))
     steps = job.new_tokens and job.new_tokens + len(job.prefix(job.requests[0])) - 1

@@ -11,8 +11,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from .. import load
-from .._errors import FallbackWarning
+from .. import FallbackWarning, load
 from .._runtime import CompiledModel
 from . import _inputs, _ours
 from ._eager import Eager, modules_of

@@ -9,13 +9,13 @@ import torch
 from torch.utils.flop_counter import FlopCounterMode
 
 import bigru_rt
+from bigru_rt._plan.inspection import flops_of_row
 from bigru_rt.bench import _memory, _ours
 from bigru_rt.bench._check import Checker
 from bigru_rt.bench._eager import Eager
 from bigru_rt.bench._job import Job, Request
 from bigru_rt.bench._models import AttentionDecoder, build
 from bigru_rt.bench._peer_loop import Sampler
-from bigru_rt.bench._shares import flops_of_row
 from bigru_rt.bench._sources import SHAPES
 from bigru_rt.bench._table import figure
 from bigru_rt.bench._timing import Samples

@@ -9,7 +9,7 @@ from types import SimpleNamespace
 import cffi
 import numpy as np
 
-from bigru_rt._cli.info import c_library_paths
+from bigru_rt._runtime import c_library_paths
 
 PATHS = c_library_paths()
 assert PATHS["c_library"], "the C library is not installed: run `pip install -e .`"
