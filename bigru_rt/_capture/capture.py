@@ -4,9 +4,13 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import pickle
 import random
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+import numpy as np
 
 from .._backends.interface import Engine
 from .._plan import ops
@@ -14,6 +18,7 @@ from .._plan.graph import Plan
 from .._plan.optimise import optimise
 from .._plan.sizes import Shape
 from .._signature import Signature
+from .branches import Branch, BranchSearch, Pair, untaken
 from .cautions import cautions
 from .foreign_start import LABEL, ForeignStart
 from .generality import Recordings
@@ -22,32 +27,41 @@ from .probes import LONG, Probe, Prober, Row
 from .settings import for_capture
 from .trace import Stop, Trace, Unsupported
 from .user_model import BadStep, Decoder, ForwardPass, StartAndStep, UserModel
-from .verify import Findings, edges, verify, with_boundaries, with_guards
+from .verify import Findings, verify, with_guards
 
 MakeEngine = Callable[[Plan], Engine]
 _RECORDED_STEPS = 7
+
+
+class _Recorded(NamedTuple):
+    pair: Pair
+    findings: Findings
+    operations: list[tuple[str, Shape]]
 
 
 @dataclass(frozen=True)
 class Precedent:
     """How a model was recorded and what verification found, so that new weights need less work."""
 
-    probes: tuple[Probe, Probe]
+    plans: tuple[_Recorded, ...]
     seed: int
-    findings: Findings
     signature: Signature
-    operations: list[tuple[str, Shape]]
-    eased: list[Probe]  # rows for which guards were eased
+    untaken: tuple[str, ...]  # why ordinary rows have no plan
 
 
 @dataclass(frozen=True)
 class Captured:
     signature: Signature
-    plan: Plan | None  # simplified but not optimised; None if only the user's code will do
+    plans: tuple[Plan, ...]  # simplified, but not optimised. A row takes the first whose guards it passes
     notes: tuple[str, ...]  # what was verified
-    shortfalls: tuple[str, ...]  # why ordinary requests will not run natively in full
+    fallback_reasons: tuple[str, ...]  # why ordinary requests will not run natively in full
     precedent: Precedent | None = None
     cautions: tuple[str, ...] = ()  # how the results may differ from what the user expects
+
+    @property
+    def plan(self) -> Plan | None:
+        """None if only the user's code will do."""
+        return self.plans[0] if self.plans else None
 
 
 def _accepts(model: UserModel, first: list[int], row: Row) -> bool:
@@ -83,7 +97,7 @@ def _sizes_to_avoid(model: UserModel, row: Row) -> set[int]:
 
 
 def _recorded(
-    model: UserModel, signature: Signature, probes: tuple[Probe, Probe], seed: int, make: MakeEngine
+    model: UserModel, signature: Signature, probes: Pair, seed: int, make: MakeEngine
 ) -> tuple[Plan, Signature]:
     """The plan, and the signature with any EOS that a loop stops at. The second probe is for loops."""
     tokens = _token_source(signature, seed)(_RECORDED_STEPS)
@@ -102,16 +116,19 @@ def _recorded(
     return plan, signature
 
 
+def _lengths(findings: Findings) -> set[tuple[int, ...]]:
+    return {probe.sizes for probe in findings.passed}
+
+
 def _operations(plan: Plan) -> list[tuple[str, Shape]]:
     return [(node.op, node.shape) for node in plan.nodes if node.op not in ("const", "view")]
 
 
-def _accepted(model: UserModel, plan: Plan, precedent: Precedent) -> Captured:
-    findings = precedent.findings
-    hosts = [f"{node['label']} has no native kernel" for node in plan.nodes if node.op == "host"]
-    shortfalls = tuple(dict.fromkeys(hosts + findings.shortfalls))
-    guarded = with_guards(plan, findings.excluded)
-    return Captured(precedent.signature, guarded, tuple(_notes(findings, model)), shortfalls, precedent)
+def _accepted(model: UserModel, plans: Sequence[Plan], precedent: Precedent) -> Captured:
+    hosts = [f"{node['label']} has no native kernel" for x in plans for node in x.nodes if node.op == "host"]
+    notes = _notes([each.findings for each in precedent.plans], model)
+    reasons = dict.fromkeys([*hosts, *precedent.untaken])
+    return Captured(precedent.signature, tuple(plans), tuple(notes), tuple(reasons), precedent)
 
 
 class _Attempts:
@@ -123,6 +140,7 @@ class _Attempts:
         )
         self.failure: str | None = None
         self._make, self._avoid = make, _sizes_to_avoid(model, rows[0])
+        self._rows, self._search = rows, BranchSearch(self.prober, self._avoid)
 
     def narrow(self, model: UserModel) -> bool:
         """Gives up the axes that vary beyond one of each input. Returns whether there were any."""
@@ -132,27 +150,34 @@ class _Attempts:
         return had_further
 
     def _attempt(self, model: UserModel, probe: Probe, seed: int) -> Captured:
-        recorded = probe, self.prober.unlike(probe, self._avoid)
-        plan, signature = _recorded(model, self.signature, recorded, seed, self._make)
-        probes = self.prober.for_verifying(LONG) + self.prober.at_sizes(
-            edges(plan, self.prober.example_sizes)
-        )
-        findings = verify(model, self._make(optimise(plan)), probes, _token_source(signature, seed))
-        eased, tripped = list[Probe](), [probe for probe, _ in findings.tripped if probe.is_ordinary]
-        if tripped and (trial := with_boundaries(plan, tripped)).effects != plan.effects:
-            with contextlib.suppress(Unsupported):
-                better = verify(model, self._make(optimise(trial)), probes, _token_source(signature, seed))
-                if not better.shortfalls:
-                    plan, eased, findings = trial, tripped, better
-        lengths = {probe.sizes for probe in findings.passed}
-        if not lengths or (len(lengths) == 1 and any(p.sizes not in lengths for p, _ in findings.tripped)):
-            raise Unsupported(findings.tripped[0][1] if findings.tripped else "the model accepts no probe")
-        return _accepted(
-            model, plan, Precedent(recorded, seed, findings, signature, _operations(plan), eased)
-        )
+        signature, form = self.signature, model.result_form(self._rows[0])
+
+        def record(pair: Pair, probes: list[Probe]) -> Branch:
+            nonlocal signature
+            if model.result_form(pair[0].row) != form:
+                raise Unsupported("more than the tensors of its result depends on the input")
+            plan, signature = _recorded(model, signature, pair, seed, self._make)
+            findings = verify(model, self._make(optimise(plan)), probes, _token_source(signature, seed))
+            return Branch(with_guards(plan, findings.excluded), pair, findings, self._make)
+
+        probes = self.prober.for_verifying(LONG)
+        first = record((probe, self.prober.unlike(probe, self._avoid)), probes)
+        tripped, lengths = first.findings.tripped, _lengths(first.findings)
+        if not lengths or (len(lengths) == 1 and any(p.sizes not in lengths for p, _ in tripped)):
+            raise Unsupported(tripped[0][1] if tripped else "the model accepts no probe")
+        branches = self._search.complete(model, first, probes, record)
+        reasons = dict.fromkeys(reason for each, reason in untaken(branches) if each.is_ordinary)
+
+        def example_rows(branch: Branch) -> int:
+            taken = sum(any(p.row is row for row in self._rows) for p in branch.findings.passed)
+            return taken if len(_lengths(branch.findings)) > 1 else 0
+
+        branches.sort(key=example_rows, reverse=True)  # the first plan is the quickest to reach
+        recorded = tuple(_Recorded(x.pair, x.findings, _operations(x.plan)) for x in branches)
+        return _accepted(model, [x.plan for x in branches], Precedent(recorded, seed, signature, (*reasons,)))
 
     def best(self, model: UserModel) -> Captured | None:
-        """The first plan that takes every probe; or else one that takes the example, and the most."""
+        """The first plans that take every probe; or else those that take the example, and the most."""
         found: list[tuple[tuple[bool, int], Captured]] = []
         for seed, probe in enumerate(self.prober.for_recording(self._avoid)):
             try:
@@ -164,35 +189,37 @@ class _Attempts:
                 self.failure = self.failure or (str(error) if told else f"recording it raised {error!r}")
                 continue
             assert captured.precedent is not None
-            findings = captured.precedent.findings
-            if not findings.shortfalls:
+            if not captured.precedent.untaken:
                 return captured
-            takes_example = any(p.sizes == self.prober.example_sizes for p in findings.passed)
-            found.append(((takes_example, len(findings.passed)), captured))
+            passed = [p for each in captured.precedent.plans for p in each.findings.passed]
+            found.append(((any(p.sizes == self.prober.example_sizes for p in passed), len(passed)), captured))
         return max(found, key=lambda pair: pair[0])[1] if found else None
 
 
 def _again(model: UserModel, precedent: Precedent, make: MakeEngine) -> Captured | None:
-    """The model with new weights, if it records as it did before and still agrees on one row."""
-    try:
-        plan, signature = _recorded(model, precedent.signature, precedent.probes, precedent.seed, make)
-        plan = with_boundaries(plan, precedent.eased)
-        if _operations(plan) != precedent.operations:
+    """The model with new weights, if each plan records as it did before and still agrees on one row."""
+    plans, tokens = [], _token_source(precedent.signature, precedent.seed)
+    for pair, findings, operations in precedent.plans:
+        try:
+            plan, _ = _recorded(model, precedent.signature, pair, precedent.seed, make)
+            plans.append(plan := with_guards(plan, findings.excluded))
+            if _operations(plan) != operations:
+                return None
+            engine = make(optimise(plan))
+            if not verify(model, engine, findings.passed[:1], lambda _: tokens(_RECORDED_STEPS)).passed:
+                return None
+        except Exception:  # the full search will meet it again, and report it
             return None
-        tokens = _token_source(signature, precedent.seed)
-        probes = precedent.findings.passed[:1]
-        agrees = verify(model, make(optimise(plan)), probes, lambda _: tokens(_RECORDED_STEPS)).passed
-    except Exception:  # the full search will meet it again, and report it
-        return None
-    return _accepted(model, plan, precedent) if agrees else None
+    return _accepted(model, plans, precedent)
 
 
-def _notes(findings: Findings, model: UserModel) -> list[str]:
-    lengths = sorted({n for probe in findings.passed for n in probe.sizes})
-    text = f"Verified against the model on {len(findings.passed)} rows"
+def _notes(findings: Sequence[Findings], model: UserModel) -> list[str]:
+    passed = {id(probe): probe for each in findings for probe in each.passed}.values()
+    lengths, steps = sorted({n for probe in passed for n in probe.sizes}), max(x.steps for x in findings)
+    text = f"Verified against the model on {len(passed)} rows"
     text += f", at lengths {', '.join(map(str, lengths))}" if lengths else ""
-    text += f", and over {findings.steps} steps" if findings.steps else ""
-    notes = [f"{text} (largest relative error {findings.error:.0e})."]
+    text += f", and over {steps} steps" if steps else ""
+    notes = [f"{text} (largest relative error {max(x.error for x in findings):.0e})."]
     if isinstance(model, OwnLoop):
         first = f"token {model.bos_id}" if model.first_token_is_fed else "its inputs, whatever token is fed"
         notes.append(f"The step was found in the model's own loop, which begins with {first}.")
@@ -221,34 +248,45 @@ def _described(model: UserModel, row: Row, signature: Signature) -> Signature:
     return replace(signature, vocabulary=vocabulary, bos_id=model.bos_id, eos_ids=eos_ids)
 
 
+def _draws_in_python(model: UserModel, row: Row, signature: Signature) -> bool:
+    def state() -> bytes:
+        return pickle.dumps((random.getstate(), np.random.get_state()))
+
+    before = state()
+    _accepts(model, _token_source(signature, 0)(2), row)
+    return state() != before
+
+
 def _search(model: UserModel, rows: Sequence[Row], signature: Signature, make: MakeEngine) -> Captured:
     attempts = _Attempts(rows, model, signature, make)
     best = attempts.best(model)
-    if (best is None or best.shortfalls) and attempts.narrow(model):
+    if (best is None or best.fallback_reasons) and attempts.narrow(model):
         narrower = attempts.best(model)
-        best = narrower if best is None or (narrower and not narrower.shortfalls) else best
+        best = narrower if best is None or (narrower and not narrower.fallback_reasons) else best
     if best:
         return best
     failure = attempts.failure
     if isinstance(model, StartAndStep) and rows[0]:
         best = attempts.best(ForeignStart(model, attempts.prober))
     if best is None:
-        return Captured(attempts.signature, None, (), (f"the model cannot be recorded: {failure}",))
-    rest = (reason for reason in best.shortfalls if not reason.startswith(LABEL))
+        if _draws_in_python(model, rows[0], signature):
+            failure = "it draws Python's or NumPy's random numbers, so it gives different results each time"
+        return Captured(attempts.signature, (), (), (f"the model cannot be recorded: {failure}",))
+    rest = (reason for reason in best.fallback_reasons if not reason.startswith(LABEL))
     return replace(
         best,
-        shortfalls=(f"the start runs in PyTorch, as it cannot be recorded: {failure}", *rest),
+        fallback_reasons=(f"the start runs in PyTorch, as it cannot be recorded: {failure}", *rest),
         precedent=None,
     )
 
 
 def _without_unread_noise(found: Captured) -> Captured:
     """Code such as LayerDrop draws in eval mode too, and then ignores what it drew."""
-    plan = found.plan
-    if plan is None or not found.signature.draws_noise or any(node.op == "uniform" for node in plan.nodes):
+    is_read = any(node.op == "uniform" for plan in found.plans for node in plan.nodes)
+    if is_read or not found.plans or not found.signature.draws_noise:
         return found
-    signature = replace(found.signature, draws_noise=False)
-    return replace(found, plan=replace(plan, inputs=plan.inputs[:-1]), signature=signature)
+    plans = tuple(replace(plan, inputs=plan.inputs[:-1]) for plan in found.plans)
+    return replace(found, plans=plans, signature=replace(found.signature, draws_noise=False))
 
 
 def capture(

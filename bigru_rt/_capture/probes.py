@@ -59,7 +59,7 @@ class Prober:
     """
 
     def __init__(self, rows: Sequence[Row], accepts: Callable[[Row], bool]) -> None:
-        self._rows, self._accepts = list(rows[:_EXAMPLE_ROWS]), accepts
+        self._rows, self.accepts = list(rows[:_EXAMPLE_ROWS]), accepts
         self._base = max(rows, key=lambda row: sum(int(x.count_nonzero()) for x in row))
         self._generator = torch.Generator().manual_seed(0)
         self._lengths = self._find_lengths(rows)
@@ -76,6 +76,10 @@ class Prober:
     @property
     def example_sizes(self) -> tuple[int, ...]:
         return self.sizes_of(self._base)
+
+    @property
+    def holds_lengths(self) -> bool:
+        return bool(self._lengths)
 
     def narrow(self) -> bool:
         """Fixes the further axes at the example's sizes. Returns whether there were any to fix."""
@@ -118,14 +122,14 @@ class Prober:
         """Rows that the model accepts, with another size on these axes."""
         size = self._base[group[0][0]].shape[group[0][1]]
         for other in dict.fromkeys(n for n in (size + 1, 2 * size, size - 1, size // 2) if n > 1):
-            yield from filter(self._accepts, self._variants(dict.fromkeys(group, other), False))
+            yield from filter(self.accepts, self._variants(dict.fromkeys(group, other), False))
 
     def _may_vary(self, group: Sequence[Axis]) -> bool:
         return next(self._resizings(group), None) is not None
 
     def _steps(self, row: Row) -> list[int]:
         with _Recurrences() as recurrences:
-            self._accepts(row)
+            self.accepts(row)
         return recurrences.steps
 
     def _find_further_groups(self, rows: Sequence[Row]) -> None:
@@ -183,7 +187,7 @@ class Prober:
         rows = list(self._variants(wanted, shorten))
         if shorten and self._lengths:
             rows[-1:-1] = self._variants(wanted, False)
-        row = rows[0] if len(rows) == 1 else next(filter(self._accepts, rows), rows[0])
+        row = rows[0] if len(rows) == 1 else next(filter(self.accepts, rows), rows[0])
         return Probe(row, tuple(sizes))
 
     def for_recording(self, avoid: set[int]) -> Iterator[Probe]:
@@ -196,12 +200,9 @@ class Prober:
                 near = sorted((n for n in clear if n not in sizes), key=lambda n: abs(n - max(size, 11)))
                 sizes.append(near[min(skip, len(near) - 1)])
             probe = self.at(sizes, shorten=skip != 1)
-            if self._accepts(probe.row):
+            if self.accepts(probe.row):
                 yield probe
         yield Probe(self._base, self.example_sizes)
-
-    def at_sizes(self, trials: Sequence[Sequence[int]]) -> list[Probe]:
-        return [self.at(sizes) for sizes in trials]
 
     def unlike(self, probe: Probe, avoid: set[int]) -> Probe:
         """A second row to record, in which each length differs: those that integers hold too."""
@@ -213,7 +214,7 @@ class Prober:
             row = list(self.at(sizes, shorten).row)
             for k in self._lengths:
                 row[k] = row[k] - 1 if row[k].equal(probe.row[k]) and int(row[k]) > 1 else row[k]
-            if self._accepts(tuple(row)):
+            if self.accepts(tuple(row)):
                 return Probe(tuple(row), tuple(sizes))
         return probe
 

@@ -96,6 +96,10 @@ class UserModel(abc.ABC):
         tensors = row if self.noise_key is None else (*row, self.noise_key[None])
         return [np.ascontiguousarray(to_array(x)) for x in tensors]
 
+    def result_form(self, row: Row) -> object:
+        """All of a result but its tensors."""
+        return None
+
     def tokens_to_try(self) -> list[int]:
         """Tokens on which Python may branch without the recorder's knowing."""
         return []
@@ -130,6 +134,10 @@ class ForwardPass(UserModel):
 
     def run(self, row: Row, tokens: Sequence[int], model: ModelCopy | None = None) -> list[np.ndarray]:
         return [to_array(tensor) for tensor in tensors_in(self.call(row, self.noise_key, model))]
+
+    def result_form(self, row: Row) -> object:
+        found = leaves(self.call(row, self.noise_key), "", objects=True)
+        return {path: isinstance(leaf, Tensor) or repr(leaf) for path, leaf in found}
 
     def output_specs(self, row: Row) -> Any:
         """Finds each output's batch axis, by giving the model the row twice."""

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import functools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
@@ -11,18 +10,15 @@ import numpy as np
 
 from .._backends.interface import Batch, Engine, Fault
 from .._plan import build, ops
-from .._plan.evaluate import GuardError, evaluate_nodes
-from .._plan.graph import Node, Plan, ordered
-from .._plan.sizes import evaluate_real, symbol, symbols_in
-from .arguments import to_array
-from .probes import LONG, SHORT, Probe
+from .._plan.graph import Node, Plan
+from .._plan.sizes import symbol
+from .probes import SHORT, Probe
 from .ties import StableTies
 from .trace import Unsupported
 from .user_model import UserModel
 
 TOLERANCE = 1e-4
 MASKED = 1e4  # values beyond this are masks, and do not set the scale
-_MOST_EDGES = 8
 _STEPS, LONG_DECODE = 5, 160
 
 
@@ -35,10 +31,6 @@ class Findings:
     excluded: dict[tuple[int, ...], str] = field(default_factory=dict)  # sizes that need a guard
     steps: int = 0
     error: float = 0.0
-
-    @property
-    def shortfalls(self) -> list[str]:
-        return list(dict.fromkeys(reason for probe, reason in self.tripped if probe.is_ordinary))
 
 
 def relative_error(got: np.ndarray, expected: np.ndarray) -> float:
@@ -55,6 +47,10 @@ def relative_error(got: np.ndarray, expected: np.ndarray) -> float:
     return float(
         (np.abs(got[finite] - expected[finite].astype(np.float64)) / np.maximum(size, scale)).max(initial=0)
     )
+
+
+def batch_of(model: UserModel, probe: Probe) -> Batch:
+    return Batch(np.array([probe.sizes], np.int64), model.columns(probe.row))
 
 
 def _in_engine(engine: Engine, batch: Batch, tokens: Sequence[int]) -> tuple[list[np.ndarray], list[Fault]]:
@@ -84,9 +80,7 @@ def _disagreement(model: UserModel, probe: Probe, tokens: Sequence[int], got: li
     allowed = TOLERANCE + 30 * (np.maximum.accumulate(noise) if tokens else noise)
     again = [*map(relative_error, model.run(probe.row, tokens), expected)]
     if max(again) > TOLERANCE:
-        raise Unsupported(
-            "the model gives different results each time, as with Python's or NumPy's random numbers"
-        )
+        raise Unsupported("the model gives different results each time")
     return float(errors[errors > allowed].max(initial=0))
 
 
@@ -98,7 +92,7 @@ def verify(
     if len(probes) > 1 and (sweep := model.tokens_to_try()):
         trials.append((probes[0]._replace(is_ordinary=False), sweep))
     for probe, fed in trials:
-        batch = Batch(np.array([probe.sizes], np.int64), model.columns(probe.row))
+        batch = batch_of(model, probe)
         try:
             expected = model.run(probe.row, fed)
         except Exception:
@@ -140,51 +134,3 @@ def with_guards(plan: Plan, excluded: dict[tuple[int, ...], str]) -> Plan:
         tests = (build.apply("ne", size, n) for size, n in blamed)
         guards.append(ops.guard(functools.reduce(functools.partial(build.apply, "max"), tests), reason))
     return replace(plan, effects=(*guards, *plan.effects))
-
-
-def edges(plan: Plan, usual: Sequence[int]) -> list[tuple[int, ...]]:
-    """The sizes at which a guard that two sizes differ fails, as where `squeeze()` meets a size of 1."""
-    found = []
-    for guard in plan.effects:
-        test = guard.inputs[0]
-        if test.attrs.get("fn") == "ne" and all(x.op in ("size", "const") for x in test.inputs):
-            a, b = (x["dim"] if x.op == "size" else float(x["value"]) for x in test.inputs)
-            if len(used := symbols_in(a) | symbols_in(b)) == 1 and (k := used.pop()) < len(usual):
-                trials = ((*usual[:k], n, *usual[k + 1 :]) for n in range(1, LONG))
-                with contextlib.suppress(ArithmeticError):
-                    found += [sizes for sizes in trials if evaluate_real(a, sizes) == evaluate_real(b, sizes)]
-    return list(dict.fromkeys(found))[:_MOST_EDGES]
-
-
-def _eased(guard: Node) -> Node | None:
-    test = guard.inputs[0]
-    if test["fn"] == "ne":
-        return None
-    smaller, larger = test.inputs
-    return ops.rebuild(
-        guard, [build.apply("le", smaller, build.apply("add", larger, int(test["fn"] == "le")))]
-    )
-
-
-def with_boundaries(plan: Plan, probes: Sequence[Probe]) -> Plan:
-    """Lets each comparison that these rows fail pass the one case next to those that it allows.
-
-    `if length < width: pad()` is recorded padding, and padding by nothing is the other branch. Keep the
-    result only if the same rows now agree with the model: then that one case has been tried.
-    """
-    failed = set()
-    for probe in probes:
-        values, symbols = {x: to_array(given)[0] for x, given in zip(plan.inputs, probe.row)}, [*probe.sizes]
-        with contextlib.suppress(ValueError, IndexError, ZeroDivisionError):  # later effects may not fit
-            for effect in plan.effects:
-                try:
-                    evaluate_nodes(ordered([effect], values), values, symbols)
-                except GuardError:
-                    failed.add(effect)
-
-    def has_boundary(test: Node) -> bool:
-        fn, is_of_sizes = test.attrs.get("fn"), all(x.op in ("size", "const") for x in test.inputs)
-        return fn == "lt" or (fn in ("le", "ne") and is_of_sizes)
-
-    effects = (_eased(e) if e in failed and has_boundary(e.inputs[0]) else e for e in plan.effects)
-    return replace(plan, effects=tuple(filter(None, effects)))

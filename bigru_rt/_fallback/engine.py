@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import functools
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any, TypeVar
@@ -13,6 +15,7 @@ from .._backends.interface import (
     Cause,
     Column,
     Decoded,
+    Engine,
     Fault,
     History,
     PreparesShapes,
@@ -24,6 +27,7 @@ from .._exit import pause_if_exiting
 from .._locks import ProcessLock
 from .._oom import is_out_of_memory, raise_if_host_memory
 from .._plan.graph import Plan
+from .._plan.optimise import optimise
 from .._signature import Signature
 from . import placement as placing
 from .faults import Given, raise_errors, reason_of
@@ -36,6 +40,7 @@ if TYPE_CHECKING:
 T = TypeVar("T")
 _MISFIT = "another shape than the example's"
 _REPLAYED_AT_ONCE = 64
+_OF_THE_PLAN = (Cause.GUARD, Cause.SHAPE)  # the other faults are the input's
 
 
 class FallbackEngine:
@@ -48,7 +53,10 @@ class FallbackEngine:
         options: Options,
         replay: Replay | None,
         fallback_reasons: Sequence[str],
+        branches: Sequence[Plan] = (),
     ) -> None:
+        """`branches` are further plans, not optimised yet, for the rows that fail a guard of `plan`."""
+        self.branches, self._optimised = branches, dict[int, Plan]()
         self.signature, self.plan, self.options, self.replay = signature, plan, options, replay
         self.placement: Placement | None = None
         self.reasons: dict[str, None] = {}  # all that have been warned of, in order
@@ -57,7 +65,8 @@ class FallbackEngine:
         self.refusal = "strict=True" if options.strict else None  # why no row may run in the user's code
         if replay is None:
             self.refusal = "a loaded model does not have the code"
-        steps_may_fail = plan is None or any(node.op in ("guard", "host") for node in plan.varying)
+        in_steps = (node.op for each in ((plan, *branches) if plan else ()) for node in each.varying)
+        steps_may_fail = plan is None or not {"guard", "host"}.isdisjoint(in_steps)
         self.steps_may_fall_back = steps_may_fail and not self.refusal
         self.move(options.device, fallback_reasons)
 
@@ -150,6 +159,34 @@ class FallbackEngine:
         raise_errors(faults, batch, self.signature, given, self.refusal)
         return np.unique([fault.row for fault in faults])
 
+    def engine_of(self, placement: Placement, branch: int) -> Engine:
+        """Branch 0 is the plan. The others take time and memory only once a row needs them."""
+        if not branch:
+            return placement.engine
+        if branch not in self._optimised:
+            self._optimised.setdefault(branch, optimise(self.branches[branch - 1]))
+        return placement.engine_for(self._optimised[branch], self.options)
+
+    def try_branches(
+        self,
+        faults: list[Fault],
+        attempt: Callable[[int, np.ndarray, Placement], list[Fault]],
+    ) -> list[Fault]:
+        """Gives the rows that the plan has faulted to each further plan in turn, by way of `attempt`.
+
+        Returns the faults of the rows that none takes: for each, from the plan in which it got furthest.
+        """
+        furthest = {fault.row: (_progress(self.plan, fault), fault) for fault in reversed(faults)}
+        for branch, plan in enumerate(self.branches, 1):
+            rows = np.array(sorted(row for row, (_, x) in furthest.items() if x.cause in _OF_THE_PLAN))
+            if not len(rows):
+                break
+            before = [furthest.pop(row) for row in rows.tolist()]
+            for fault in self.run(functools.partial(attempt, branch, rows)):
+                now = _progress(plan, fault), fault._replace(row=int(rows[fault.row]))
+                furthest[now[1].row] = max(before[fault.row], now, key=lambda pair: pair[0])
+        return [furthest[row][1] for row in sorted(furthest)]
+
     def forward(self, batch: Batch) -> list[Column]:
         """For each output and row, what the model gives a batch of that row alone."""
         if batch.is_one_chunk(self.chunk_rows):
@@ -163,11 +200,21 @@ class FallbackEngine:
         outputs, faults = self.run(lambda placement: placement.engine.forward(batch))
         if not faults:
             return outputs
-        lost = self.lost_rows(faults, batch)
         columns = [list(output) for output in outputs]
-        for column, replayed in zip(columns, self._replayed_forward(batch.select(lost), faults)):
-            for row, value in zip(lost, replayed):
-                column[row] = value
+
+        def fill(rows: np.ndarray, results: list[Column]) -> None:
+            for column, result in zip(columns, results):
+                for row, value in zip(rows, result):
+                    column[row] = value
+
+        def attempt(branch: int, rows: np.ndarray, placement: Placement) -> list[Fault]:
+            results, faults = self.engine_of(placement, branch).forward(batch.select(rows))
+            fill(rows, results)
+            return faults
+
+        if faults := self.try_branches(faults, attempt):
+            lost = self.lost_rows(faults, batch)
+            fill(lost, self._replayed_forward(batch.select(lost), faults))
         return [*columns]
 
     def _replayed_forward(self, batch: Batch, faults: list[Fault]) -> list[Column]:
@@ -192,13 +239,20 @@ class FallbackEngine:
         decoded = self.run(lambda placement: placement.engine.generate(batch, request))
         if not decoded.faults:
             return decoded
-        lost = np.unique([fault.row for fault in decoded.faults])
-        decoded.lengths[lost] = 0
-        again = self._generate_again(batch.select(lost), request.select(lost), decoded.faults)
-        return Decoded.joined(len(batch), [(np.arange(len(batch)), decoded), (lost, again)], request)
+        pieces = [(np.arange(len(batch)), _without_faulted(decoded))]
+
+        def attempt(branch: int, rows: np.ndarray, placement: Placement) -> list[Fault]:
+            piece = self.engine_of(placement, branch).generate(batch.select(rows), request.select(rows))
+            pieces.append((rows, _without_faulted(piece)))
+            return piece.faults
+
+        if faults := self.try_branches(decoded.faults, attempt):
+            lost = np.unique([fault.row for fault in faults])
+            pieces.append((lost, self._generate_again(batch.select(lost), request.select(lost), faults)))
+        return Decoded.joined(len(batch), pieces, request)
 
     def _generate_again(self, batch: Batch, request: Request, faults: list[Fault]) -> Decoded:
-        may_replay = not self.refusal and all(fault.cause in (Cause.GUARD, Cause.SHAPE) for fault in faults)
+        may_replay = not self.refusal and all(fault.cause in _OF_THE_PLAN for fault in faults)
         if self.replay and may_replay and (decoded := self.replay.generate(batch, request)):
             self.tell_replayed(faults, batch)
             return decoded
@@ -206,6 +260,19 @@ class FallbackEngine:
         session = self.prefill(batch)
         session.begin(request)
         return session.decode()
+
+
+def _progress(plan: Plan | None, fault: Fault) -> float:
+    """How many of the start's guards a row has passed."""
+    reasons = [effect.attrs.get("reason") for effect in plan.effects] if plan else []
+    if fault.cause == Cause.SHAPE:
+        return -1
+    return reasons.index(fault.detail) if fault.cause == Cause.GUARD and fault.detail in reasons else math.inf
+
+
+def _without_faulted(decoded: Decoded) -> Decoded:
+    decoded.lengths[[fault.row for fault in decoded.faults]] = 0
+    return decoded
 
 
 def _concatenated(pieces: Sequence[Column]) -> Column:

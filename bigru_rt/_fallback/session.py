@@ -6,9 +6,10 @@ tokens waiting, and the call that was cut short is simply made again there.
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, NamedTuple, TypeVar
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
 import numpy as np
 
@@ -52,6 +53,7 @@ class Part:
     is_replayed: bool = False
     session: Session | None = None  # one on a GPU is held by the placement, so that leaving the GPU frees it
     faults: list[Fault] = field(default_factory=list)  # those that sent it to the user's code
+    branch: int = 0  # which of the plans it runs in
 
 
 class FallbackSession:
@@ -75,8 +77,31 @@ class FallbackSession:
             origins = [Origin(saved, len(h.tokens) - h.unfed) for saved, h in zip(slots, histories)]
         parts = [Part(np.arange(len(batch)), histories, not engine.takes(batch))] if len(batch) else []
         session = FallbackSession(engine, batch, parts, origins)
+        if engine.branches and parts and engine.takes(batch):
+            session._start_in_branches(histories)
         session._call(lambda rows, places: (None, []))
         return session
+
+    def _start_in_branches(self, histories: list[History] | None) -> None:
+        """Each row goes to the first plan whose start takes it."""
+        engine, parts = self._engine, list[Part]()
+
+        def part_of(places: np.ndarray, **fields: Any) -> Part:
+            return Part(places, histories and [histories[place] for place in places], **fields)
+
+        def attempt(branch: int, rows: np.ndarray, placement: Placement) -> list[Fault]:
+            session, faults = self._prefilled(placement, Part(rows, branch=branch))
+            if len(sound := np.setdiff1d(np.arange(len(rows)), [fault.row for fault in faults])):
+                part = part_of(rows[sound], branch=branch)
+                _keep(part, self._resumed(session.fork(sound) if faults else session, part), placement)
+                parts.append(part)
+            return faults
+
+        faults = engine.run(functools.partial(attempt, 0, np.arange(len(self))))
+        if faults := engine.try_branches(faults, attempt):
+            places = engine.lost_rows(faults, self.batch)
+            parts.append(part_of(places, is_replayed=True, faults=faults))
+        self._parts = parts
 
     def __len__(self) -> int:
         return len(self.batch)
@@ -117,13 +142,16 @@ class FallbackSession:
         """Changes the part only on success, since it may run again after the GPU has run out of memory."""
         session, faults = placement.held.get(part), list[Fault]()
         if session is None:
-            # Where only the start can fail, a row that falls back has had no token yet.
-            keep_tokens = placement.is_gpu or self._engine.steps_may_fall_back
-            session, faults = placement.engine.prefill(self._batch_of(part), keep_tokens)
+            session, faults = self._prefilled(placement, part)
             self._resumed(session, part)
         result, new_faults = work(session, part.places)
         _keep(part, session, placement)
         return result, faults + new_faults
+
+    def _prefilled(self, placement: Placement, part: Part) -> tuple[Session, list[Fault]]:
+        # Where only the start can fail, a row that falls back has had no token yet.
+        keep_tokens = placement.is_gpu or self._engine.steps_may_fall_back
+        return self._engine.engine_of(placement, part.branch).prefill(self._batch_of(part), keep_tokens)
 
     def _batch_of(self, part: Part) -> Batch:
         return self.batch if len(part.places) == len(self) else self.batch.select(part.places)
@@ -163,7 +191,7 @@ class FallbackSession:
 
     def _forked(self, part: Part, rows: np.ndarray | None, places: np.ndarray, goes_on: bool = False) -> Part:
         """A copy of some of its rows. One that `goes_on` has the request too."""
-        copy = Part(places, None, part.is_replayed)
+        copy = Part(places, None, part.is_replayed, branch=part.branch)
 
         def forked(session: Session) -> Session:
             session = session.fork(rows)

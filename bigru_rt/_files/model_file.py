@@ -8,7 +8,7 @@ import functools
 import json
 import os
 import types
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -34,6 +34,7 @@ class SavedModel(NamedTuple):
     notes: list[str]
     tokenizer: Tokenizer | None = None
     source_tokenizer: Tokenizer | None = None
+    branches: Sequence[Plan] = ()  # tried in turn for a row that fails a guard of the plan's start
 
 
 def _nest_to_json(value: Any) -> Any:
@@ -88,10 +89,13 @@ def _nest_from_json(entry: Any, ranks: list[int]) -> Any:
 
 
 def _contents(model: SavedModel) -> tuple[dict[str, Any], dict[str, np.ndarray]]:
-    plan, tensors = serial.to_json(model.plan)
+    names: dict[Any, str] = {}
+    plans, constants = zip(*(serial.to_json(plan, names) for plan in (model.plan, *model.branches)))
+    tensors = {name: value for each in constants for name, value in each.items()}
     signature = model.signature
     description = {
-        "plan": plan,
+        "plan": plans[0],
+        "branches": plans[1:],
         "inputs": [[spec.name, spec.dtype, spec.batch_axis] for spec in signature.inputs],
         "outputs": _nest_to_json(signature.outputs),
         "bos_id": signature.bos_id,
@@ -105,11 +109,21 @@ def _contents(model: SavedModel) -> tuple[dict[str, Any], dict[str, np.ndarray]]
     }
     with container.malformed("the model", "cannot be saved"):  # better now than when it is loaded
         stored = json.loads(json.dumps(description))
-        _signature(stored, serial.from_json(stored["plan"], tensors))
+        _signature(stored, _plans(stored, tensors)[0])
     for name, each in (("tokenizer", model.tokenizer), ("source_tokenizer", model.source_tokenizer)):
         if each is not None:
             tensors[name] = np.frombuffer(each.json.encode(), np.uint8)
     return description, tensors
+
+
+def _plans(description: Any, tensors: dict[str, np.ndarray]) -> list[Plan]:
+    def outline(plan: Plan) -> object:
+        gives = (plan.step.scores.shape, plan.step.attention is None) if plan.step else len(plan.outputs)
+        return [x.shape for x in plan.inputs], plan.input_symbols, gives
+
+    plans = [serial.from_json(x, tensors) for x in (description["plan"], *description.get("branches", ()))]
+    require(all(outline(plan) == outline(plans[0]) for plan in plans), "the plans are not of one model")
+    return plans
 
 
 def _signature(description: Any, plan: Any) -> Signature:
@@ -139,13 +153,13 @@ def _signature(description: Any, plan: Any) -> Signature:
 def _from_contents(stored: container.Contents, name: str) -> SavedModel:
     description, tensors, _ = stored
     with container.malformed(name):
-        plan = serial.from_json(description["plan"], tensors)
+        plan, *branches = _plans(description, tensors)
         signature, notes = _signature(description, plan), [*map(str, description["notes"])]
-        tokenizers = [
+        target, source = [
             Tokenizer(tensors[key].tobytes().decode()) if key in tensors else None
             for key in ("tokenizer", "source_tokenizer")
         ]
-        return SavedModel(signature, plan, description["precision"], notes, *tokenizers)
+        return SavedModel(signature, plan, description["precision"], notes, target, source, branches)
 
 
 def to_bytes(model: SavedModel) -> bytes:
@@ -158,9 +172,9 @@ def from_bytes(data: bytes, name: str) -> SavedModel:
 
 def save(path: str | os.PathLike[str], model: SavedModel) -> None:
     description, tensors = _contents(model)
-    plan = serial.from_json(description["plan"], tensors)  # as `load` will have it, for the same bits
+    plans = _plans(description, tensors)  # as `load` will have them, for the same bits
     tensors = program_file.with_program(
-        tensors, [plan], model.signature, model.precision, model.tokenizer, model.source_tokenizer
+        tensors, plans, model.signature, model.precision, model.tokenizer, model.source_tokenizer
     )
     container.save(path, "model", description, tensors)
 

@@ -39,6 +39,10 @@ def _split(name: str, tensors: Tensors) -> list[np.ndarray]:
     return [piece.reshape(shape) for piece, shape in zip(pieces, shapes.tolist(), strict=True)]
 
 
+def _slot_name(group: int, index: int) -> str:
+    return f"slot.{index}.{group}" if group else f"slot.{index}"
+
+
 def save(
     path: str | os.PathLike[str], state: SavedState, signature: Signature, fingerprint: Fingerprint
 ) -> None:
@@ -51,12 +55,19 @@ def save(
     if keys := state.columns[len(signature.inputs) :]:
         tensors["noise"] = np.asarray(keys[0], np.float32)
     slots = {row: values for row, values in enumerate(state.slots) if values is not None}
-    for k, slot in enumerate(zip(*slots.values())):
-        tensors |= _joined(f"slot.{k}", slot, "float32")
+    # Rows in different plans of a model differ in their slots, so each layout is a group of its own.
+    groups: dict[tuple[int, ...], list[int]] = {}
+    for row, values in slots.items():
+        groups.setdefault(tuple(map(np.ndim, values)), []).append(row)
+    for group, rows in enumerate(groups.values()):
+        for k, slot in enumerate(zip(*(slots[row] for row in rows))):
+            tensors |= _joined(_slot_name(group, k), slot, "float32")
+    first, *others = [*groups.values()] or [[]]
     description = {
         "model": fingerprint(container.VERSION),
         "rows": [{k: v for k, v in h._asdict().items() if k not in tensors} for h in state.histories],
-        "with_slots": list(slots),
+        "with_slots": first,
+        "with_other_slots": others,
         "after_space": sorted(state.after_space),
         "torch": state.gives_torch,
     }
@@ -107,10 +118,13 @@ def load(path: str | os.PathLike[str], signature: Signature, fingerprint: Finger
     with container.malformed(name, "cannot be restored"):
         rows = description["rows"]
         slots: list[Slots] = [None] * len(rows)
-        names = itertools.takewhile(tensors.__contains__, (f"slot.{k}" for k in itertools.count()))
-        by_slot = [_split(slot, tensors) for slot in names]
-        for k, row in enumerate(description["with_slots"]):
-            slots[whole(row)] = [values[k] for values in by_slot]
+        for group, members in enumerate(
+            [description["with_slots"], *description.get("with_other_slots", ())]
+        ):
+            names = (_slot_name(group, k) for k in itertools.count())
+            by_slot = [_split(slot, tensors) for slot in itertools.takewhile(tensors.__contains__, names)]
+            for k, row in enumerate(members):
+                slots[whole(row)] = [values[k] for values in by_slot]
         histories = (
             _histories_of_version1(rows, tensors, slots) if version == 1 else _histories(rows, tensors)
         )

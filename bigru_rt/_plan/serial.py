@@ -86,9 +86,10 @@ def _dim(entry: Any, symbols: int, depth: int = _DEEPEST) -> Dim:
     return total
 
 
-def to_json(plan: Plan) -> tuple[dict[str, Any], dict[str, np.ndarray]]:
+def to_json(plan: Plan, names: dict[Any, str] | None = None) -> tuple[dict[str, Any], dict[str, np.ndarray]]:
+    """Plans that are given one `names` share their equal constants."""
     number = {node: k for k, node in enumerate(plan.nodes)}
-    names: dict[Any, str] = {}
+    names = {} if names is None else names
     tensors, nodes = {}, []
     for node in plan.nodes:
         types = node.definition.argument_types

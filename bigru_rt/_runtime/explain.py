@@ -73,6 +73,9 @@ def explain(model: CompiledModel) -> str:
         lines += _work_of_stream(model.frame_plan) if is_stream else work_of(plan)
         if guards := dict.fromkeys(node["reason"] for node in plan.nodes if node.op == "guard"):
             outcome = "raises" if model.engine.refusal or is_stream else "runs in the model's own code"
+            if count := len(model.engine.branches):
+                others = f"{count} further plans" if count > 1 else "a further plan"
+                outcome = f"tries {others}, for other branches of the model, and then {outcome}"
             lines += [f"Guards (a row that fails one {outcome}):", *(f"  {reason}" for reason in guards)]
         lines += [*_notes(model), _BLIND_SPOTS]
     lines += (

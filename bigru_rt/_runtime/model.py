@@ -39,11 +39,12 @@ class CompiledModel:
         fallback_reasons: Sequence[str] = (),
         replay: Replay | None = None,
         source: ModelSource | None = None,
+        branches: Sequence[Plan] = (),
     ) -> None:
         self.signature, self.unoptimised_plan, self.notes = signature, unoptimised_plan, list(notes)
         self.source = source
         self.plan = unoptimised_plan and optimise(unoptimised_plan)
-        self.engine = FallbackEngine(signature, self.plan, options, replay, fallback_reasons)
+        self.engine = FallbackEngine(signature, self.plan, options, replay, fallback_reasons, branches)
         self.limits = Limits()
         self.tokenizer: Tokenizer | None = None
         self.source_tokenizer: Tokenizer | None = None
@@ -68,7 +69,7 @@ class CompiledModel:
     @staticmethod
     def from_saved(saved: SavedModel, options: Options, name: str) -> CompiledModel:
         with container.malformed(name, "cannot be loaded"):
-            model = CompiledModel(saved.signature, saved.plan, options, saved.notes)
+            model = CompiledModel(saved.signature, saved.plan, options, saved.notes, branches=saved.branches)
         placement = model.engine.placement
         if (
             model.plan
@@ -76,7 +77,7 @@ class CompiledModel:
             and isinstance(placement.engine, NativeEngine)
             and not saved.signature.is_stream
         ):
-            placement.engine.take_over_weights(saved.plan, model.plan)
+            placement.engine.take_over_weights(saved.plan, model.plan, *saved.branches)
         model.tokenizer, model.source_tokenizer = saved.tokenizer, saved.source_tokenizer
         return model
 
@@ -84,7 +85,13 @@ class CompiledModel:
         if reason := self.why_unsavable():
             raise ValueError(f"the model cannot be saved, because a file holds no code: {reason}")
         assert self.unoptimised_plan is not None
-        return SavedModel(self.signature, self.unoptimised_plan, self.options.precision, self.notes)
+        return SavedModel(
+            self.signature,
+            self.unoptimised_plan,
+            self.options.precision,
+            self.notes,
+            branches=self.engine.branches,
+        )
 
     def why_unsavable(self) -> str | None:
         if self.unoptimised_plan is None:

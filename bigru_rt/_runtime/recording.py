@@ -111,8 +111,8 @@ def record(
         cause = error.__cause__ or error  # these callers gave no `example`
         raise ValueError(f"the model fails on this input: {type(cause).__name__}: {cause}") from cause
     if found.plan is None:
-        return Recording(None, found.shortfalls)
-    model = CompiledModel(found.signature, found.plan, options, found.notes)
+        return Recording(None, found.fallback_reasons)
+    model = CompiledModel(found.signature, found.plan, options, found.notes, branches=found.plans[1:])
     return Recording(
-        model, found.shortfalls, _Watch(module, user_model.sandbox.survey.names), found.precedent
+        model, found.fallback_reasons, _Watch(module, user_model.sandbox.survey.names), found.precedent
     )

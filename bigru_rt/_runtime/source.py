@@ -78,7 +78,9 @@ class ModelSource:
         notes = (*found.notes, *(f"Caution: {caution}." for caution in found.cautions))
         lengths = lengths_of(self.rows[0], found.signature)
         options = replace(options, expected_rows=self.example_rows, expected_lengths=lengths)
-        model = CompiledModel(found.signature, found.plan, options, notes, found.shortfalls, replay, self)
+        model = CompiledModel(
+            found.signature, found.plan, options, notes, found.fallback_reasons, replay, self, found.plans[1:]
+        )
         if options.precision != "float32" and model.plan is not None:
             self._note_rounding(model, user_model)
         return model

@@ -132,8 +132,6 @@ class StateInAGlobal(Plain):
 
 
 TRICKY = [
-    BranchOnARareLength,
-    BranchOnLen,
     SizeInADict,
     TokenInASet,
     TokenInAList,
@@ -141,7 +139,6 @@ TRICKY = [
     ThroughMath,
     Counts,
     RemembersEverything,
-    SqueezesEverything,
     HandWrittenEncoder,
     KeepsDistinctTokens,
     WithAForeignOperation,
@@ -161,6 +158,12 @@ def test_falls_back_aloud_and_keeps_the_results(kind):
         runtime = compiled(model, strict=False)
         assert_same_decoder(runtime, model)
     assert "Fallbacks: none" not in runtime.explain()
+
+
+@pytest.mark.parametrize("kind", [BranchOnARareLength, BranchOnLen, SqueezesEverything])
+def test_the_rare_side_of_a_branch_is_native_too(kind):
+    model = built(kind)
+    assert_same_decoder(compiled(model), model)
 
 
 @pytest.mark.filterwarnings("ignore::bigru_rt.FallbackWarning")

@@ -58,6 +58,7 @@ FOLLOWED = {
     "squeeze": lambda x: x.squeeze() + x,
     "old type names": lambda x: x.type(torch.FloatTensor) * isinstance(x, torch.FloatTensor),
     "sorted by numpy": sorted_by_numpy,
+    "set": lambda x: x * (1 + (x.size(1) in {90, 601})),
     "logged": logged,
 }
 
@@ -74,7 +75,6 @@ def test_a_saved_model_follows_its_sizes(name, tmp_path):
 GUARDED = {
     "list": lambda x: x * ([1] * 200 + [2] * 200)[x.size(1)],
     "dict": lambda x: x * {300: 2}.get(x.size(1), 1),
-    "set": lambda x: x * (1 + (x.size(1) in {300, 301})),
     "text": lambda x: x * max(len(f"{x.size(1)}!"), 3),
     "numel": lambda x: x * max(x.shape.numel(), 1000),
     "len of a library's": lambda x: x * max(x[0].__len__(), 200),

@@ -204,10 +204,11 @@ def capture_stepwise(model: StreamedModel, length: int, make: MakeEngine) -> tup
     except Unsupported as error:
         raise NotCausal(str(error)) from None
     if len(findings.passed) < len(probes):
-        raise NotCausal(f"its calls differ, through {next(iter(findings.shortfalls), 'what it rejects')}")
+        reason = next((reason for _, reason in findings.tripped), "what it rejects")
+        raise NotCausal(f"its calls differ, through {reason}")
     note = (
         f"The model is called on {length} frame(s) at a time. Verified against it over up to "
         f"{max(_CALLS_VERIFIED)} calls (largest relative error {findings.error:.0e})."
     )
     signature = Signature(specs, whole.output_specs(probes[1].row))
-    return Captured(signature, plan, (note,), host_reasons(plan)), whole
+    return Captured(signature, (plan,), (note,), host_reasons(plan)), whole

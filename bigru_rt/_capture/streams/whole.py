@@ -80,7 +80,7 @@ class _EveryValue(Named):
 def _line_of(refusal: NotCausal, model: StreamedModel, found: Captured) -> str | None:
     """Where the model first makes a value that is refused for this reason."""
     assert found.precedent is not None
-    every_value, (row, sizes, _) = _EveryValue(model.whole, model), found.precedent.probes[0]
+    every_value, (row, sizes, _) = _EveryValue(model.whole, model), found.precedent.plans[0].pair[0]
     plan, _ = every_value.record(row, found.signature, sizes, [], None)
     plan = simplify(replace(plan, effects=tuple(x for x in plan.effects if x.op != "guard")))
     refused = refusals(plan)
@@ -96,7 +96,7 @@ def capture_whole(model: StreamedModel, make: MakeEngine) -> tuple[Captured, For
     user_model = _WholeSignal(model)
     found = capture(user_model, model.rows, Signature(()), make)
     if found.plan is None:
-        raise NotCausal(found.shortfalls[0])
+        raise NotCausal(found.fallback_reasons[0])
     try:
         FramePlan(optimise(found.plan))
     except NotCausal as refusal:
@@ -106,4 +106,6 @@ def capture_whole(model: StreamedModel, make: MakeEngine) -> tuple[Captured, For
         raise NotCausal(f"at {line}, {refusal}" if line else str(refusal)) from None
     # What the plan lacks for very short signals does not concern a stream, and `self` is where its state is.
     cautions = tuple(caution for caution in found.cautions if "keeps state" not in caution)
-    return replace(found, shortfalls=host_reasons(found.plan), cautions=cautions), user_model
+    return replace(
+        found, plans=found.plans[:1], fallback_reasons=host_reasons(found.plan), cautions=cautions
+    ), user_model
