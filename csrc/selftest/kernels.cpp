@@ -131,10 +131,10 @@ void test_bfloat16_dot(const Kernels& kernels, Format format, Index count) {
 }
 
 void test_vectors(const Kernels& kernels, Index n) {
-  const Floats a = noise(n, 4), b = noise(n), c = noise(n), rows = noise(3 * n), mix = noise(3);
-  Floats out(n), special = noise(n, 120);
+  const Floats a = noise(n, 4), c = noise(n), rows = noise(3 * n), mix = noise(3);
+  Floats out(n), b = noise(n), special = noise(n, 120);
   special[0] = NAN, special[n / 2] = INFINITY, special[n / 3] = -INFINITY;
-  for (const Floats& x : {a, special}) {
+  for (Floats x : {a, special}) {
     const auto unary = [&](Function function, const char* name, double (*reference)(double)) {
       const Block operands[] = {{out.data(), 0, 1}, {x.data(), 0, 1}};
       kernels.map(function, 1, n, operands);

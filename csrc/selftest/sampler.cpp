@@ -48,7 +48,7 @@ void test_sampler(const Kernels& kernels) {
         Request request;
         request.settings = {{.seed = ++seed, .top_k = top_k, .top_p = top_p, .temperature = 0.7f}};
         Rules rules;
-        rules.reset(request, 0);
+        rules.reset(request, 0, n, {});
         for (Floats logits : {smooth, tied}) {
           const Draw got = sampler.draw(logits.data(), n, rules),
                      wanted = draw_by_sorting(logits, rules.settings());
