@@ -36,6 +36,7 @@ _NUMBERS: dict[str, tuple[Any, str]] = {
     "n_best": (positive, "results of the search for each input"),
     "length_penalty": (float, "above 0 favours longer results in the search (default: 1)"),
 }
+_EARLY_STOPPING = {"true": True, "false": False, "never": "never"}
 _LINE_BREAKS = str.maketrans({"\n": r"\n", "\r": r"\r"})
 
 
@@ -62,6 +63,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument_group("decoding (greedy by default)").add_argument
     for name, (kind, about) in _NUMBERS.items():
         add(f"--{name.replace('_', '-')}", type=kind, metavar="X" if kind is float else "N", help=about)
+    add(
+        "--early-stopping",
+        type=str.lower,
+        choices=_EARLY_STOPPING,
+        help="whether a search ends once it has --num-beams results (default: never)",
+    )
     add("--eos-id", type=int, action="append", metavar="ID", help="replaces the model's; may be repeated")
     add("--stop", action="append", metavar="TEXT", help="end after this text; may be repeated")
     add("--stop-ids", type=_ids, action="append", dest="stop", metavar="IDS", help="the same, as token ids")
@@ -71,6 +78,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def _settings(args: argparse.Namespace) -> dict[str, Any]:
     given = {name: getattr(args, name) for name in (*_NUMBERS, "eos_id", "stop", "bad_words_ids", "logprobs")}
+    given["early_stopping"] = _EARLY_STOPPING.get(args.early_stopping)
     given["logit_bias"] = args.logit_bias and dict(args.logit_bias)
     return {name: value for name, value in given.items() if value is not None}
 

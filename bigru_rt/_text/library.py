@@ -49,6 +49,7 @@ class Library:
         """An input gets the tokenizer's special tokens, truncation and padding. Other text gets none."""
         tokenizer = self._for_inputs if as_input else self._plain
         try:
+            text.encode()  # the library's own message for a lone surrogate does not name the cause
             return tokenizer.encode(text, add_special_tokens=as_input).ids
         except MemoryError:
             raise

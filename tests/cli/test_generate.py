@@ -26,6 +26,7 @@ def test_the_built_in_model_is_the_default(cli):
         {"temperature": 2.0, "seed": 7, "num_samples": 3, "top_k": 9, "top_p": 0.99, "min_p": 0.01},
         {"repetition_penalty": 3.0, "presence_penalty": 1.0, "frequency_penalty": 2.0, "min_new_tokens": 6},
         {"num_beams": 3, "n_best": 2, "length_penalty": 0.5, "seed": 1},
+        {"num_beams": 3, "n_best": 3, "length_penalty": 3.0, "early_stopping": True},
         {"max_new_tokens": 2, "seed": 0},
         {"max_new_tokens": 0},
     ],
