@@ -52,10 +52,10 @@ endfunction()
 
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "^(x86_64|AMD64|amd64)$")
   # GCC 12 warns about the undefined vectors in its own AVX-512 header.
-  set(avx512 -mfma -mavx512f -mavx512bw -mavx512dq -mavx512vl
+  set(avx512 -mprfchw -mfma -mavx512f -mavx512bw -mavx512dq -mavx512vl
     $<$<CXX_COMPILER_ID:GNU>:-Wno-uninitialized> $<$<CXX_COMPILER_ID:GNU>:-Wno-maybe-uninitialized>)
   bigru_add_kernels(sse2)
-  bigru_add_kernels(avx2 -mavx2 -mfma)
+  bigru_add_kernels(avx2 -mprfchw -mavx2 -mfma)
   bigru_add_kernels(avx512 ${avx512})
   bigru_add_kernels(avx512_vnni ${avx512} -mavx512vnni)
   bigru_add_kernels(avx512_bf16 ${avx512} -mavx512vnni -mavx512bf16)

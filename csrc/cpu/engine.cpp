@@ -11,7 +11,9 @@ void Workspace::trim() {
   for (const Storage<float>& block : scratch) bytes += block.bytes();
   for (const Row& row : spare_rows) bytes += row.state.bytes() + (row.kept ? row.kept->bytes() : 0);
   for (const Storage<char>& block : patch_scratch) bytes += block.bytes();
+  for (const Storage<float>& block : input_sums) bytes += block.bytes();
   if (bytes <= kMostBytes) return;
+  input_sums.clear();
   patch_scratch.clear();
   scratch.clear();
   spare_rows.clear();

@@ -23,9 +23,10 @@ struct GateTable {
 
 // One sequence of a recurrent layer, with both its directions.
 struct RecurrentSequence {
-  const float *gates, *initial;
+  const float* input;  // the layer's input, the gates that it gives, or their indices in the table
+  const float* initial;
   float* out;
-  Index gates_stride, out_stride, length;
+  Index input_stride, out_stride, length;
   GateTable table;
 };
 
@@ -48,7 +49,8 @@ struct Workspace {
   bool odd_step = false;  // sweeps alternate, to begin with the weights that the last one left in the cache
   std::vector<ProductRow> product_rows;
   std::vector<RecurrentSequence> sequences;
-  Storage<float> unprojected;  // of each sequence and direction
+  Storage<float> unprojected;              // of each sequence and direction
+  std::vector<Storage<float>> input_sums;  // of a recurrent layer, for each thread
   std::vector<Image> images;
   std::vector<Index> symbols, window_offsets;
   ScreenPolicy screening, top_screening;  // for the logits, and for Op::TopLinear

@@ -41,11 +41,15 @@ Weights ModelWeights::plan(const Program& program, const Instruction& instructio
     const Index directions = instruction.op == Op::RecurrentSequence ? shape[0] : 1;
     weights.main = matrices(0, directions, gates, format_);
     if (is_projected(instruction)) weights.projections = matrices(2, directions, 1, format_);
-    if (has_input_product(instruction)) weights.input = matrices(2, 1, gates, format_)[0];
+    if (has_input_product(instruction)) weights.inputs = matrices(2, 1, gates, format_);
+    if (has_input_layer(instruction)) {
+      weights.inputs = matrices(2 + is_projected(instruction), directions, gates, format_);
+      weights.input_bias = program.constants[constants.back()].data;
+    }
   }
   if (constants.size() > 1) weights.bias = program.constants[constants[1]].data;
   if (rounds_inputs(format_) || weights.screen || instruction.op == Op::Convolution) {
-    const Index depth = weights.main[0]->depth + (weights.input ? weights.input->depth : 0);
+    const Index depth = weights.main[0]->depth + (weights.inputs.empty() ? 0 : weights.inputs[0]->depth);
     const Index projected = weights.projections.empty() ? 0 : weights.projections[0]->depth;
     deepest_copied_ = std::max({deepest_copied_, depth, projected});
   }

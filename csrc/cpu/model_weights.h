@@ -13,8 +13,8 @@ namespace bigru {
 struct Weights {
   std::vector<const Matrix*> main;  // the layer, each direction's recurrent matrix, or each group's filters
   std::vector<const Matrix*> projections;  // for each direction of a projected LSTM
-  const Matrix* input = nullptr;           // of a recurrent step
-  const float* bias = nullptr;
+  std::vector<const Matrix*> inputs;  // for each direction, if a recurrent layer does its input's product
+  const float *bias = nullptr, *input_bias = nullptr;
   const Screen* screen = nullptr;
   bool depthwise = false;
   Index bytes = 0;  // of the matrices

@@ -147,7 +147,8 @@ void Executor::run_product(const Instruction& instruction, Index place, Rows row
       });
     });
   }
-  const RecurrentLayer layer{Cell(instruction.argument), &main, weights.input, weights.bias};
+  const Matrix* input = weights.inputs.empty() ? nullptr : weights.inputs[0];
+  const RecurrentLayer layer{Cell(instruction.argument), &main, input, weights.bias};
   const Outputs outputs{ceil_div(main.width, kernels.lanes), layer.cell == Cell::Gru ? 1 : 3,
                         weight_count(main, kernels) + (layer.input ? weight_count(*layer.input, kernels) : 0),
                         rounds_inputs(main.format) || (layer.input && rounds_inputs(layer.input->format))};

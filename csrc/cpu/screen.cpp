@@ -28,7 +28,8 @@ void Screen::hold(const float* weight, Format format, bool copies) {
             width_,
             depth_,
             pitch,
-            centred_.matrix().panels};
+            centred_.matrix().panels,
+            centred_.matrix().vectors};
   if (!rounds && !copies) return;
   copy_.reserve(width_ * pitch, 0, kWorthHugePages);
   dense_.words = copy_.data();

@@ -15,7 +15,11 @@ constexpr Index kLongProduct = 1 << 21;
 constexpr Index work_of(Index rows, Index weights) { return weights * (rows + 2) / 3; }
 
 inline Index weight_count(const Matrix& m, const Kernels& kernels) {
-  return m.panels * 3 * kernels.lanes * (m.depth + 1);
+  return m.vectors * kernels.lanes * (m.depth + 1);
+}
+
+inline Index byte_count(const Matrix& m, const Kernels& kernels) {
+  return m.panels * 3 * kernels.lanes * m.groups * Index{sizeof(std::uint32_t)};
 }
 
 // Calls body(slice, begin, end) on ranges that cover [0, count). Long work waits for its slowest core, so

@@ -11,6 +11,7 @@
 #include <mutex>
 #include <system_error>
 #include <thread>
+#include <utility>
 
 namespace bigru {
 namespace {
@@ -31,6 +32,36 @@ void relax() {
   asm volatile("yield");
 #endif
 }
+
+// Spins, and sleeps once the wait has become a stall, which frees this core for the late thread.
+class Wait {
+ public:
+  explicit Wait(Index busy_since) : busy_since_(busy_since) {}
+
+  void pause() {
+    relax();
+    if (++spins_ % 64) return;
+    if (!since_) since_ = now();
+    waited_ = now() - since_;
+    if (stalled()) std::this_thread::sleep_for(std::chrono::microseconds(20));
+  }
+
+  // Work that took long may also end further apart.
+  bool stalled() const { return since_ && waited_ > kStall + (since_ - busy_since_); }
+  Index waited() const { return waited_; }
+
+ private:
+  Index busy_since_, since_ = 0, waited_ = 0;
+  unsigned spins_ = 0;
+};
+
+// How far one slice of a lockstep run has come. Whoever raises `begun` takes that turn.
+struct Progress {
+  alignas(128) std::atomic<Index> begun;
+  alignas(128) std::atomic<Index> ended;
+
+  bool claim(Index turn) { return begun.compare_exchange_strong(turn, turn + 1); }
+};
 
 }  // namespace
 
@@ -162,20 +193,45 @@ void ThreadPool::fork(int slices, void (*call)(const void*, int), const void* ta
   for (int i = 1; i < helped; ++i)
     if (workers_->workers[i]->claim(Worker::Idle)) call(task, i);
 
-  Index waiting_since = 0, waited = 0;
-  const auto stalled = [&] { return waited > kStall + (waiting_since - start); };
-  for (int i = 1; i < helped; ++i) {
-    for (unsigned spins = 1; workers_->workers[i]->state.load(std::memory_order_acquire) != Worker::Idle;
-         ++spins) {
-      relax();
-      if (spins % 64) continue;
-      if (!waiting_since) waiting_since = now();
-      waited = now() - waiting_since;
-      // Sleeping frees this core for the late thread.
-      if (stalled()) std::this_thread::sleep_for(std::chrono::microseconds(20));
+  Wait wait(start);
+  for (int i = 1; i < helped; ++i)
+    while (workers_->workers[i]->state.load(std::memory_order_acquire) != Worker::Idle) wait.pause();
+  if (wait.stalled()) workers_->rest_after(wait.waited(), now());
+}
+
+// Only the caller takes the turns of a thread that is late, so a run never depends on a worker's coming.
+void ThreadPool::lockstep(int slices, Index turns, void (*call)(const void*, int, Index), const void* task) {
+  const auto progress = std::make_unique<Progress[]>(slices);
+  Index longest_stall = 0;
+  run(slices, 0, [=, &longest_stall, progress = progress.get()](int own) {
+    constexpr int kPatience = 64;  // spins before the caller looks whether a turn has begun
+    const auto take = [&](int slice, Index turn) {
+      if (!progress[slice].claim(turn)) return false;
+      call(task, slice, turn);
+      progress[slice].ended.store(turn + 1, std::memory_order_release);
+      return true;
+    };
+    const Index start = now();
+    bool stands_in = false;
+    for (Index turn = 0; turn < turns; ++turn) {
+      take(own, turn);
+      const int patience = std::exchange(stands_in, false) ? 0 : kPatience;
+      Wait wait(start);
+      for (int slice = 0, spins = 0; slice < slices; ++slice) {
+        for (bool has_looked = own != 0; progress[slice].ended.load(std::memory_order_acquire) <= turn;
+             ++spins) {
+          if (has_looked || spins < patience) {
+            wait.pause();
+          } else {
+            stands_in |= take(slice, turn);
+            has_looked = true;
+          }
+        }
+      }
+      if (own == 0 && wait.stalled()) longest_stall = std::max(longest_stall, wait.waited());
     }
-  }
-  if (waiting_since && stalled()) workers_->rest_after(now() - waiting_since, now());
+  });
+  if (longest_stall) workers_->rest_after(longest_stall, now());
 }
 
 void ThreadPool::poll() {

@@ -69,6 +69,17 @@ class ThreadPool {
     spend(work);
   }
 
+  // Calls task(slice, turn) for each slice and turn. A turn begins when all slices have ended the one before.
+  // That costs less than a run() for each turn.
+  template <class Task>
+  void run_in_lockstep(int slices, Index turns, Index work, const Task& task) {
+    const auto call = [](const void* erased, int slice, Index turn) {
+      (*static_cast<const Task*>(erased))(slice, turn);
+    };
+    lockstep(slices, turns, call, &task);
+    spend(work);
+  }
+
   // Calls task(slice, begin, end) on ranges that cover [0, count).
   template <class Task>
   void split(Index count, Index work_each, const Task& task) {
@@ -96,6 +107,7 @@ class ThreadPool {
 
  private:
   void fork(int slices, void (*call)(const void*, int), const void* task, std::size_t bytes);
+  void lockstep(int slices, Index turns, void (*call)(const void*, int, Index), const void* task);
   void poll();
 
   FloatMode mode_;

@@ -321,7 +321,8 @@ constexpr OpDefinition kRecurrentStep{
              v[2].width == w.hidden + w.memory;
     }};
 
-// [Cell] out, gates, state; weights: recurrent, bias, maybe projection
+// [Cell] out, gates, state; weights: recurrent, bias, maybe projection, maybe the input's matrix and bias.
+// With those two, `gates` is the input that they turn into gates.
 constexpr OpDefinition kRecurrentSequence{
     Op::RecurrentSequence, Runner::Product, 1,
     [](const Signature& s) {
@@ -329,14 +330,21 @@ constexpr OpDefinition kRecurrentSequence{
       const CellWidths w(s.argument, s.weights[0]);
       const Index directions = s.weights[0][0];
       Shapes wanted{s.weights[0], {directions, w.gates}};
-      if (w.cell == Cell::Lstm && (s.weights.size() == 3 || w.hidden != w.units))
+      if (w.cell == Cell::Lstm && (s.weights.size() % 2 == 1 || w.hidden != w.units))
         wanted.push_back({directions, w.hidden, w.units});
+      if (s.weights.size() >= 4) {
+        const std::vector<Index>& input = s.weights.end()[-2];
+        if (input.empty() || s.operands != 3) return false;
+        wanted.insert(wanted.end(), {{directions * w.gates, input.back()}, {directions * w.gates}});
+      }
       return w.is_sound() && s.weights == wanted && at_most(directions - 1, 1) && at_most(s.operands - 3, 1);
     },
     [](const Fitting& v) {
       const CellWidths w(v.instruction.argument, v.weight(0));
       const Index directions = v.weight(0)[0];
-      return fit_gates(v, directions * w.gates) && v[0].rank >= 2 && v[2].rank == v[0].rank - 1 &&
+      const Index width = has_input_layer(v.instruction) ? v.weight(2 + is_projected(v.instruction))[1]
+                                                         : directions * w.gates;
+      return fit_gates(v, width) && v[0].rank >= 2 && v[2].rank == v[0].rank - 1 &&
              v[0].width == directions * (w.hidden + w.memory) && v[2].width == v[0].width &&
              std::equal(v[2].sizes, v[2].sizes + v[2].rank - 1, v[0].sizes);
     }};

@@ -54,7 +54,10 @@ inline bool has_input_product(const Instruction& i) {
   return i.op == Op::RecurrentStep && i.weights.size() == 3;
 }
 inline bool is_projected(const Instruction& i) {
-  return i.op == Op::RecurrentSequence && i.weights.size() == 3;
+  return i.op == Op::RecurrentSequence && i.weights.size() % 2 == 1;
+}
+inline bool has_input_layer(const Instruction& i) {
+  return i.op == Op::RecurrentSequence && i.weights.size() >= 4;
 }
 inline bool is_tabled(const Instruction& i) { return std::ssize(i.operands) == 4 + has_input_product(i); }
 

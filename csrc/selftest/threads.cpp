@@ -79,6 +79,22 @@ void test_thread_pool() {
       std::this_thread::sleep_for(std::chrono::milliseconds(2));  // the workers fall asleep
   }
   check(visits == expected, "each slice runs once");
+
+  // Each turn reads what every slice wrote in the turn before.
+  constexpr Index kTurns = 7;
+  bool in_step = true;
+  for (int round = 0; round < 60; ++round) {
+    const int slices = 2 + round % 4;
+    Index sums[kTurns + 1][5] = {{1}};
+    pool.run_in_lockstep(slices, kTurns, 0, [&](int slice, Index turn) {
+      for (Index sum : sums[turn]) sums[turn + 1][slice] += sum;
+      if (round % 20 == 9 && turn == 3 && slice == 1)
+        std::this_thread::sleep_for(std::chrono::milliseconds(1));
+    });
+    for (Index turn = 1; turn < kTurns; ++turn)
+      in_step &= sums[turn + 1][slices - 1] == slices * sums[turn][0];
+  }
+  check(in_step, "in lockstep, a turn follows all of the one before");
   check(ThreadPool(2, host).threads() == 1, "a second caller works alone");
 }
 

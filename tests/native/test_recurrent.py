@@ -8,6 +8,8 @@ from native.test_operations import check, ragged
 
 from bigru_rt._backends.interface import Cause
 from bigru_rt._backends.native import NativeEngine
+from bigru_rt._backends.native.assembly import assemble
+from bigru_rt._backends.native.program import Op
 from bigru_rt._plan import build, ops
 
 pytestmark = pytest.mark.usefixtures("instruction_set")
@@ -71,6 +73,24 @@ def test_a_row_has_the_same_bits_in_any_batch_and_on_any_threads(cell, units, pr
     for count, threads in [(1, 2), (1, 5), (2, 1), (3, 4), (20, 1), (20, 3)]:
         together = run_forward(plan, *rows[:count], threads=threads, precision=precision)[0][0]
         np.testing.assert_array_equal(together, alone)
+
+
+@pytest.mark.parametrize("precision", ["float32", "int8"])
+@pytest.mark.parametrize("directions", [1, 2])
+@pytest.mark.parametrize(("cell", "units", "width"), [("gru", 20, 300), ("lstm", 70, 500), ("lstm", 170, 40)])
+def test_a_sequence_that_multiplies_its_own_input_has_the_bits_of_a_linear_layer(
+    cell, units, width, directions, precision
+):
+    x = ops.given((N, width), 0)
+    states = plans.recurrent_layer(0, x, units, directions, cell=cell)
+    fused, apart = forward_plan([x], states), forward_plan([x], states, states.inputs[0])
+    assert Op.LINEAR not in {each.op for each in assemble(fused).sections[0].instructions}
+    rows = ragged(width, lengths=[150, 37, 64])
+    expected = run_forward(apart, *rows, threads=1, precision=precision)[0]
+    for count, threads in [(1, 2), (1, 7), (3, 2), (3, 8)]:
+        found = run_forward(fused, *rows[:count], threads=threads, precision=precision)[0]
+        for own, wanted in zip(found, expected):
+            np.testing.assert_array_equal(own, wanted)
 
 
 @every_cell

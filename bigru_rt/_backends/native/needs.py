@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import numpy as np
 
+from ..._plan import ops
 from ..._plan.graph import Node, Plan, Step
+from ..._plan.rewriting import Facts, repeated_vector, value_of
 from .program import Role
 from .sections import LOWERINGS, Need, Prospects
 
@@ -34,6 +36,11 @@ def factorable_attentions(plan: Plan) -> list[Node]:
     ]
 
 
+def _run_together(plan: Plan, node: Node, reader: Node) -> bool:
+    """Whether both lie in the same section and the same loops."""
+    return (node in plan.varying) == (reader in plan.varying) and node.loops == reader.loops
+
+
 def tabled_gates(plan: Plan) -> set[Node]:
     """The gathers that only give recurrent layers their gates. Those read the table, and need no copy."""
     gates: set[Node] = set()
@@ -41,7 +48,7 @@ def tabled_gates(plan: Plan) -> set[Node]:
     for node in plan.nodes:
         for place, x in enumerate(node.inputs):
             # A gather of the start stays there, so that a bad index is the start's fault.
-            alongside = (x in plan.varying) == (node in plan.varying) and x.loops == node.loops
+            alongside = _run_together(plan, x, node)
             (gates if place == 0 and node.op.startswith("recurrent_") and alongside else copied).add(x)
     return {x for x in gates - copied if x.op == "gather" and x.inputs[0].rank == 2}
 
@@ -82,19 +89,32 @@ def top_counts(plan: Plan) -> dict[Node, int]:
     return counts
 
 
+def input_layers(plan: Plan) -> dict[Node, Node]:
+    """The linear layers that only give a recurrent sequence its gates, and so run in it, with their bias."""
+    layers, facts = {}, Facts()
+    for node, (reader, *others) in _readers(plan).items():
+        if others or reader.op != "recurrent_sequence" or node is not reader.inputs[0] or node.op != "linear":
+            continue
+        bias = repeated_vector(node.inputs[2], facts)
+        if bias is not None and node["activation"] == "none" and _run_together(plan, node, reader):
+            layers[node] = ops.const(value_of(bias))
+    return layers
+
+
 def joined_parts(plan: Plan) -> dict[Node, Node]:
     """The nodes that can be computed inside the concat that is their one reader, such as a padded image."""
     joined = {}
     for node, (reader, *others) in _readers(plan).items():
         if others or reader.op != "concat" or node.op not in _WRITE_ANYWHERE:
             continue
-        alongside = (node in plan.varying) == (reader in plan.varying) and node.loops == reader.loops
         # The concat's size must be known when the part is computed.
         fixed = all(isinstance(x.shape[reader["axis"]], int) for x in reader.inputs if x is not node)
-        if alongside and fixed:
+        if fixed and _run_together(plan, node, reader):
             joined[node] = reader
     return joined
 
 
 def prospects_of(plan: Plan) -> Prospects:
-    return Prospects(layout_needs(plan), tabled_gates(plan), top_counts(plan), joined_parts(plan))
+    return Prospects(
+        layout_needs(plan), tabled_gates(plan), top_counts(plan), input_layers(plan), joined_parts(plan)
+    )

@@ -146,6 +146,8 @@ def _fft(section: SectionBuilder, node: Node, real: Strided, imag: Strided) -> S
 
 @lowers("linear", needs=Need.VECTORS)
 def _linear(section: SectionBuilder, node: Node, x: Strided, weight: Strided, addend: Strided) -> Strided:
+    if node in section.prospects.input_layers:
+        return x  # it stands for the gates
     out = section.result(node)
     if count := section.prospects.top_counts.get(node):
         call = section.emit(Op.TOP_LINEAR, out, x, addend, argument=count)
@@ -161,7 +163,8 @@ def _recurrent(section: SectionBuilder, node: Node, *operands: Strided) -> Strid
     values = [x for k, x in enumerate(operands) if k not in node.definition.weights]
     table = [section.tensors[gates.inputs[0]]] if gates in section.prospects.tabled else []
     call = section.emit(Op[node.op.upper()], out, *values, *table, argument=CELLS.index(node["cell"]))
-    call.weights = node.weights
+    input_bias = section.prospects.input_layers.get(gates)
+    call.weights = node.weights if input_bias is None else (*node.weights, *gates.weights, input_bias)
     return out
 
 

@@ -36,6 +36,7 @@ class Prospects(NamedTuple):
     needs: dict[Node, Need]
     tabled: set[Node]
     top_counts: dict[Node, int]
+    input_layers: dict[Node, Node]
     joined: dict[Node, Node]
 
 

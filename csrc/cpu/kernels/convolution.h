@@ -69,7 +69,7 @@ void convolve(const Filter& filter, const Patch& patch) {
     x[i] = factor_of(m, window, scratch);
     if (x[i].data == window) window += word_stride(m.depth) / sizeof(float);
   }
-  const Product product(m, x, count, vectors_in(m.width), in_place ? filter.offsets : nullptr);
+  const Product product(m, x, count, in_place ? filter.offsets : nullptr);
   sweep(patch.first, patch.last, 1, patch.backwards, [&](Index panel, Index) {
     Vec sums[3 * kMaxWindows];
     product.multiply(panel, 1, {sums, 3});

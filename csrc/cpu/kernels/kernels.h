@@ -39,6 +39,7 @@ struct Matrix {
   Index depth = 0;                // inputs
   Index groups = 0;
   Index panels = 0;
+  Index vectors = 0;  // that are not padding
   bool finite = true;
 };
 
@@ -66,6 +67,10 @@ struct Patch {
   Index first, last;  // panels; for a recurrent layer, blocks of units
   bool backwards;     // start with the weights that a forward sweep left in the cache
   void* scratch;      // scratch_bytes() of the deepest matrix whose inputs are rounded or gathered
+  // If not null, the product of a recurrent layer's input, in the order of the matrix's vectors. It begins
+  // with the first panel that the patch touches, and is aligned like a vector.
+  float* input_sums = nullptr;
+  Index pitch = 0;  // from one row's to the next's
 };
 
 constexpr Index scratch_bytes(Index depth) { return (2 * kMaxPatchRows + 4) * (2 * depth + 128); }
@@ -79,7 +84,7 @@ constexpr int gate_count(Cell cell) { return cell == Cell::Gru ? 3 : cell == Cel
 struct RecurrentLayer {
   Cell cell;
   const Matrix* recurrent;
-  const Matrix* input;  // null if the rows' addends hold the input's product already
+  const Matrix* input;  // null if the rows' addends or the patch hold the input's product already
   const float* bias;    // [gates * width]
 };
 
@@ -137,6 +142,8 @@ struct Kernels {
   bool has_bfloat16_pairs;
 
   void (*linear)(const Matrix& weight, Function activation, const Patch& patch);
+  // Fills patch.input_sums.
+  void (*multiply)(const Matrix& weight, const Patch& patch);
   // One step of each row.
   void (*step)(const RecurrentLayer& layer, const Patch& patch);
   // The rows are successive steps of one sequence, and the patch has all the units. There is no `input`.

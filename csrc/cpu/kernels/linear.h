@@ -60,7 +60,7 @@ void linear(const Matrix& weight, Function activation, const Patch& patch) {
   Factor x[kMaxPatchRows];
   char* scratch = static_cast<char*>(patch.scratch);
   prepare(weight, patch, &ProductRow::x, scratch, x);
-  const Product product(weight, x, patch.count, vectors_in(weight.width));
+  const Product product(weight, x, patch.count);
   sweep(patch.first, patch.last, product.tile_panels(), patch.backwards, [&](Index panel, Index panels) {
     Vec sums[3 * kMaxPatchRows];
     const Index pitch = 3 * panels;

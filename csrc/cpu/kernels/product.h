@@ -51,10 +51,9 @@ struct Sums {
 class Product {
  public:
   // With `offsets`, the matrix is float32 and the count a multiple of kTileRows.
-  // Only the matrix's first `vectors` vectors are sure to be computed; by default all are.
-  Product(const Matrix& m, const Factor* rows, Index count, Index vectors = -1,
-          const Index* offsets = nullptr)
-      : m_(m), rows_(rows), offsets_(offsets), vectors_(vectors < 0 ? 3 * m.panels : vectors) {
+  // The sums of the vectors that pad the last panel may be left unwritten.
+  Product(const Matrix& m, const Factor* rows, Index count, const Index* offsets = nullptr)
+      : m_(m), rows_(rows), offsets_(offsets) {
     format_ = m.format == Format::Bfloat16Dot ? Format::Bfloat16 : m.format;
     const int total = static_cast<int>(count);
     const int most_rows = format_ == Format::Int8 ? kInt8Rows : kTileRows;
@@ -110,7 +109,7 @@ class Product {
   static constexpr Index kStripGroups = (kTileRows < 8 ? 16384 : 73728) / (4 * kPanel);
 
   BIGRU_INLINE void run_tiles(Strip& strip, int panels, Vec* sums) const {
-    const int columns = static_cast<int>(lesser<Index>(3, vectors_ - 3 * strip.panel));
+    const int columns = static_cast<int>(lesser<Index>(3, m_.vectors - 3 * strip.panel));
     const bool has_full_tiles = strip.format == Format::Float32 || strip.format == Format::Bfloat16Pairs;
     for (int tile = 0, first = 0; tile < tiles_; ++tile) {
       const int rows = height_ + (tile < taller_);
@@ -144,7 +143,6 @@ class Product {
   const Matrix& m_;
   const Factor* rows_;
   const Index* offsets_;
-  Index vectors_;
   Format format_;
   int tiles_, height_, taller_;  // the first `taller_` tiles have one row more
   int tile_panels_;
@@ -153,14 +151,13 @@ class Product {
   Index strip_groups_;
 };
 
-constexpr Index vectors_in(Index values) { return (values + kLanes - 1) / kLanes; }
-
 // Fills `factors` with one operand of each of the patch's rows.
 inline void prepare(const Matrix& m, const Patch& patch, const float* ProductRow::* operand, char*& scratch,
                     Factor* factors) {
-  // Other cores wrote part of a lone row. Asked for all at once, its pieces arrive in the time of one.
-  for (Index k = 0; patch.count == 1 && k < lesser<Index>(m.depth, 1024); k += 16)
-    __builtin_prefetch(patch.rows[0].*operand + k);
+  // Other cores wrote part of the rows. Asked for all at once, the pieces arrive in the time of one.
+  const Index fetched = lesser(m.depth, 8192 / patch.count);
+  for (Index i = 0; i < patch.count; ++i)
+    for (Index k = 0; k < fetched; k += 16) __builtin_prefetch(patch.rows[i].*operand + k);
   for (Index i = 0; i < patch.count; ++i) factors[i] = factor_of(m, patch.rows[i].*operand, scratch);
 }
 

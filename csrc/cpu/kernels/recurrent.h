@@ -11,24 +11,28 @@ struct Blocks {
   const ProductRow* rows;
   Index count;
   Index first, last;
-  Index width;  // the layer's units
-  Index pitch;  // from one row's sums to the next's
+  Index width;    // the layer's units
+  Sums own, fed;  // of the recurrent product and the input's, from the first block on
 };
 
-// Calls body(row, first unit, units, place of the first gate's sum) for each block, on every row.
+// Calls body(row, first unit, units, own sums, fed sums) for each block, on every row.
 template <int kGates, class Body>
 BIGRU_INLINE void each_block(const Blocks& blocks, Body body) {
+  const auto visit = [&](Index r, Index i, Index units) __attribute__((always_inline)) {
+    body(blocks.rows[r], (blocks.first + i) * kLanes, units,
+         blocks.own.first + r * blocks.own.pitch + kGates * i,
+         blocks.fed.first + r * blocks.fed.pitch + kGates * i);
+  };
   const Index whole = lesser(blocks.last, blocks.width / kLanes) - blocks.first;
   // One flat loop: in a nest, GCC loads the activations' constants again for each turn of the outer one.
   for (Index left = whole * blocks.count, r = 0, i = 0; left > 0; --left) {
-    body(blocks.rows[r], (blocks.first + i) * kLanes, Index{kLanes}, r * blocks.pitch + kGates * i);
+    visit(r, i, kLanes);
     const bool row_ends = ++i == whole;
     r += row_ends;
     i = row_ends ? 0 : i;
   }
-  const Index rest = (blocks.first + whole) * kLanes;
   for (Index r = 0; blocks.first + whole < blocks.last && r < blocks.count; ++r)
-    body(blocks.rows[r], rest, blocks.width - rest, r * blocks.pitch + kGates * whole);
+    visit(r, whole, blocks.width % kLanes);
 }
 
 // A cell's arithmetic for one block of units is in two halves, between which it holds two vectors.
@@ -37,8 +41,7 @@ struct Halfway {
   Vec gate;   // the GRU's update gate, or the LSTM's output gate before its sigmoid
 };
 
-// From the sums of the recurrent product. Only a GRU has to keep those of the input's product apart, in
-// `fed`.
+// From the sums of the recurrent product, and if kFed those of the input's product.
 template <Cell kCell, bool kFed>
 BIGRU_INLINE Halfway open_gates(const ProductRow& row, const float* bias, Index width, Index unit,
                                 Index units, const Vec* own, const Vec* fed) {
@@ -75,21 +78,23 @@ BIGRU_INLINE void store_state(const ProductRow& row, Index unit, Index units, Ha
 
 // Overwrites the sums. Two short passes overlap better than one long chain of dependent divisions.
 template <Cell kCell, bool kFed>
-__attribute__((noinline)) void finish_cells(const Blocks blocks, const float* bias, Vec* own,
-                                            const Vec* fed) {
+__attribute__((noinline)) void finish_cells(const Blocks blocks, const float* bias) {
   constexpr int kGates = gate_count(kCell);
-  each_block<kGates>(blocks, [&](const ProductRow& row, Index unit, Index units,
-                                 Index at) __attribute__((always_inline)) {
-    const Halfway halfway = open_gates<kCell, kFed>(row, bias, blocks.width, unit, units, own + at, fed + at);
+  each_block<kGates>(blocks, [&](const ProductRow& row, Index unit, Index units, Vec* own,
+                                 const Vec* fed) __attribute__((always_inline)) {
+    const Halfway halfway = open_gates<kCell, kFed>(row, bias, blocks.width, unit, units, own, fed);
     if constexpr (kGates == 1) return store_state<kCell>(row, unit, units, halfway);
-    own[at] = halfway.value;
-    own[at + 1] = halfway.gate;
+    own[0] = halfway.value;
+    own[1] = halfway.gate;
   });
   if constexpr (kGates == 1) return;
   each_block<kGates>(
-      blocks, [&](const ProductRow& row, Index unit, Index units, Index at) __attribute__((always_inline)) {
-        store_state<kCell>(row, unit, units, {own[at], own[at + 1]});
-      });
+      blocks, [&](const ProductRow& row, Index unit, Index units, const Vec* own, const Vec*)
+                  __attribute__((always_inline)) { store_state<kCell>(row, unit, units, {own[0], own[1]}); });
+}
+
+BIGRU_INLINE Sums input_sums(const Patch& patch) {
+  return {reinterpret_cast<Vec*>(patch.input_sums), patch.pitch / kLanes};
 }
 
 // Successive steps of a float32 layer so small that all its sums fit the registers. Such a step is one chain
@@ -99,9 +104,13 @@ __attribute__((noinline)) void small_steps(const RecurrentLayer& layer, const Pa
   constexpr int kGates = gate_count(kCell), kVectors = kGates * kBlocks;
   const Matrix m = *layer.recurrent;
   const float* bias = layer.bias;
-  for (const ProductRow* each = patch.rows; each < patch.rows + patch.count; ++each) {
+  const Vec none[kVectors] = {};
+  const Vec* fed = patch.input_sums ? input_sums(patch).first : none;
+  const Index fed_pitch = patch.input_sums ? input_sums(patch).pitch : 0;
+  for (const ProductRow* each = patch.rows; each < patch.rows + patch.count; ++each, fed += fed_pitch) {
     const ProductRow row = *each;
     Vec sums[kVectors] = {};
+    BIGRU_UNROLL for (int v = 0; v < kVectors; ++v) __builtin_prefetch(fed + 2 * fed_pitch + v);
     const std::uint32_t* group = m.words;
     for (Index k = 0; k < m.depth; ++k, group += kPanel) {
       const Vec x = splat(row.hidden[k]);
@@ -110,8 +119,8 @@ __attribute__((noinline)) void small_steps(const RecurrentLayer& layer, const Pa
     }
     const auto units = [&](int block) { return block + 1 < kBlocks ? kLanes : m.width - block * kLanes; };
     Halfway halfway[kBlocks];
-    BIGRU_UNROLL for (int b = 0; b < kBlocks; ++b) halfway[b] =
-        open_gates<kCell, false>(row, bias, m.width, b * kLanes, units(b), sums + b * kGates, sums);
+    BIGRU_UNROLL for (int b = 0; b < kBlocks; ++b) halfway[b] = open_gates<kCell, true>(
+        row, bias, m.width, b * kLanes, units(b), sums + b * kGates, fed + b * kGates);
     BIGRU_UNROLL for (int b = 0; b < kBlocks; ++b) store_state<kCell>(row, b * kLanes, units(b), halfway[b]);
   }
 }
@@ -130,16 +139,25 @@ BIGRU_INLINE bool try_small_steps(const RecurrentLayer& layer, const Patch& patc
 
 // These often lie in another core's cache; the product hides the wait.
 template <Cell kCell>
-BIGRU_INLINE void fetch_gates(const ProductRow* rows, Index count, Index width, Index first, Index last) {
+BIGRU_INLINE void fetch_gates(const Blocks& blocks) {
+  constexpr int kGates = gate_count(kCell);
   // Once for each cache line.
-  for (Index unit = (first * kLanes + 15) / 16 * 16; unit < last * kLanes; unit += 16) {
-    for (const ProductRow* row = rows; row < rows + count; ++row) {
-      for (int gate = 0; gate < gate_count(kCell); ++gate)
-        __builtin_prefetch(row->addend + gate * width + unit);
-      __builtin_prefetch(row->out + unit, 1);
+  for (Index unit = (blocks.first * kLanes + 15) / 16 * 16; unit < blocks.last * kLanes; unit += 16) {
+    for (Index r = 0; r < blocks.count; ++r) {
+      const ProductRow& row = blocks.rows[r];
+      BIGRU_UNROLL for (int gate = 0; gate < kGates; ++gate) {
+        const Index vector =
+            r * blocks.fed.pitch + (unit / kLanes - blocks.first) * kGates + gate * 16 / kLanes;
+        if (blocks.fed.first) {
+          __builtin_prefetch(blocks.fed.first + vector);
+        } else {
+          __builtin_prefetch(row.addend + gate * blocks.width + unit);
+        }
+      }
+      __builtin_prefetch(row.out + unit, 1);
       if constexpr (kCell == Cell::Lstm) {
-        __builtin_prefetch(row->memory + unit);
-        __builtin_prefetch(row->memory_out + unit, 1);
+        __builtin_prefetch(row.memory + unit);
+        __builtin_prefetch(row.memory_out + unit, 1);
       }
     }
   }
@@ -170,8 +188,12 @@ struct CellKernel {
     constexpr bool kKeepsApart = kCell == Cell::Gru;
     Vec own[kSums], fed[kKeepsApart ? kSums : 1];
     const Index first_panel = first * kGates / 3, last_panel = (last * kGates + 2) / 3;
-    const Index width = layer.recurrent->width, pitch = 3 * (last_panel - first_panel);
-    fetch_gates<kCell>(patch.rows, patch.count, width, first, last);
+    const Index pitch = 3 * (last_panel - first_panel);
+    Blocks blocks{
+        patch.rows,       patch.count, first, last, layer.recurrent->width, {own + first * kGates % 3, pitch},
+        input_sums(patch)};
+    if (blocks.fed.first) blocks.fed.first += first * kGates - patch.first * kGates / 3 * 3;
+    fetch_gates<kCell>(blocks);
     if (own_product) {
       own_product->multiply_all(first_panel, last_panel, patch.backwards, {own, pitch});
     } else {
@@ -180,11 +202,11 @@ struct CellKernel {
     if (fed_product) {
       const Sums sums = kKeepsApart ? Sums{fed, pitch} : Sums{own, pitch, true};
       fed_product->multiply_all(first_panel, last_panel, patch.backwards, sums);
+      if (kKeepsApart) blocks.fed = sums;
     }
-    const Blocks blocks{patch.rows, patch.count, first, last, width, pitch};
-    Vec* sums = own + first * kGates % 3;
-    if (kKeepsApart && fed_product) return finish_cells<kCell, kKeepsApart>(blocks, layer.bias, sums, fed);
-    finish_cells<kCell, false>(blocks, layer.bias, sums, sums);
+    if (blocks.fed.first) return finish_cells<kCell, true>(blocks, layer.bias);
+    blocks.fed = blocks.own;  // not read
+    finish_cells<kCell, false>(blocks, layer.bias);
   }
 
   // One step of all the patch's blocks, `grains` grains at a time.
@@ -199,13 +221,11 @@ struct CellKernel {
 
   static void step(const RecurrentLayer& layer, const Patch& patch) {
     const Matrix &recurrent = *layer.recurrent, &input = layer.input ? *layer.input : recurrent;
-    const Index vectors = kGates * vectors_in(recurrent.width);
     Factor hidden[kMaxPatchRows], x[kMaxPatchRows];
     char* scratch = static_cast<char*>(patch.scratch);
     prepare(recurrent, patch, &ProductRow::hidden, scratch, hidden);
     if (layer.input) prepare(input, patch, &ProductRow::x, scratch, x);
-    const Product own_product(recurrent, hidden, patch.count, vectors),
-        fed_product(input, x, patch.count, vectors);
+    const Product own_product(recurrent, hidden, patch.count), fed_product(input, x, patch.count);
     const bool at_rest = recurrent.finite && hidden_is_zero(patch, recurrent.depth);
     const int grains = greater(1, static_cast<int>(kBlocksInFlight / kGrain) / static_cast<int>(patch.count));
     advance_all(layer, at_rest ? nullptr : &own_product, layer.input ? &fed_product : nullptr, patch, grains);
@@ -223,6 +243,7 @@ struct CellKernel {
       hidden = factor_of(recurrent, one.rows->hidden, scratch);
       const bool at_rest = one.rows == patch.rows && recurrent.finite && hidden_is_zero(one, recurrent.depth);
       advance_all(layer, at_rest ? nullptr : &product, nullptr, one, kBlocksInFlight / kGrain);
+      if (one.input_sums) one.input_sums += one.pitch;
     }
   }
 };
@@ -238,6 +259,14 @@ BIGRU_INLINE void with_cell(Cell cell, Body body) {
     case Cell::Relu: return body(CellKernel<Cell::Relu>{});
   }
   // clang-format on
+}
+
+void multiply(const Matrix& weight, const Patch& patch) {
+  Factor x[kMaxPatchRows];
+  char* scratch = static_cast<char*>(patch.scratch);
+  prepare(weight, patch, &ProductRow::x, scratch, x);
+  const Product product(weight, x, patch.count);
+  product.multiply_all(patch.first, patch.last, patch.backwards, input_sums(patch));
 }
 
 void step(const RecurrentLayer& layer, const Patch& patch) {

@@ -18,6 +18,7 @@ constinit const Kernels BIGRU_ISA = {
     .int8_groups = kTurnGroups,
     .has_bfloat16_pairs = kHasBfloat16Pairs,
     .linear = linear,
+    .multiply = multiply,
     .step = step,
     .steps = steps,
     .convolve = convolve,
