@@ -6,19 +6,21 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
 
-from .._backends.native.assembly import assemble
+from .._backends.native.assembly import assemble, assemble_stream
 from .._backends.native.program import FUNCTIONS, Instruction, Op, Program
 from .._nests import leaves
 from .._plan.graph import Plan
 from .._plan.optimise import optimise
 from .._plan.sizes import symbols_in
+from .._plan.streaming import Field, FramePlan
 from .._signature import InputSpec, OutputSpec, Signature
 from .._text import Tokenizer
+from . import container, fingerprint
 
 VERSION = 1  # rises when an existing operation changes its meaning or its operands
 _TAKE_A_FUNCTION = (Op.MAP, Op.LINEAR, Op.CONVOLUTION)
@@ -89,17 +91,50 @@ def _program(program: Program, tensors: Tensors) -> dict[str, Any]:
     }
 
 
-def _input(spec: InputSpec) -> dict[str, Any]:
+def _input(spec: InputSpec, is_stream: bool) -> dict[str, Any]:
     shape = [dim if isinstance(dim, int) else -1 - min(symbols_in(dim)) for dim in spec.shape]
+    if is_stream:  # a frame has no time axis, and holds only floats
+        return {"name": spec.name, "dtype": "float32", "shape": [size for size in shape if size >= 0]}
     return {"name": spec.name, "dtype": spec.dtype, "shape": shape}
 
 
-def _outputs(nest: Any) -> list[dict[str, Any]]:
-    return [
-        {"name": name, "index": x.index, "dtype": x.dtype, "batch_axis": -1 if x.adds_axis else x.axis}
-        for name, x in leaves(nest, "output", objects=True)
-        if isinstance(x, OutputSpec)
-    ]
+def _output(name: str, spec: OutputSpec) -> dict[str, Any]:
+    batch_axis = -1 if spec.adds_axis else spec.axis
+    return {"name": name, "index": spec.index, "dtype": spec.dtype, "batch_axis": batch_axis}
+
+
+def _field(field: Field, in_summary: bool = False) -> dict[str, Any]:
+    columns = field.columns
+    return {"offset": columns.start, "width": columns.stop - columns.start, "in_summary": in_summary}
+
+
+def _stream(plan: Plan, frames: FramePlan, outputs: Iterable[OutputSpec]) -> dict[str, Any]:
+    fields = [frames.outputs[spec.index] for spec in outputs]
+    return {
+        "timing": frames.timing._asdict(),
+        "fingerprint": fingerprint.of_stream(fingerprint.of_plan(plan, container.VERSION), frames),
+        "inputs": [*map(_field, frames.inputs)],
+        "outputs": [_field(field, field.time_axis is None) for field in fields],
+    }
+
+
+def _entry(plans: Sequence[Plan], signature: Signature, tensors: Tensors) -> dict[str, Any]:
+    named = leaves(signature.outputs, "output", objects=True)
+    outputs = {name: spec for name, spec in named if isinstance(spec, OutputSpec)}
+    entry: dict[str, Any] = {
+        "inputs": [_input(spec, signature.is_stream) for spec in signature.inputs],
+        "outputs": [*map(_output, outputs, outputs.values())],
+        "draws_noise": signature.draws_noise,
+        "vocabulary": signature.vocabulary,
+        "bos_id": -1 if signature.bos_id is None else signature.bos_id,
+        "eos_ids": signature.eos_ids,
+    }
+    if signature.is_stream:
+        frames = FramePlan(optimise(plans[0]))
+        entry["stream"], programs = _stream(plans[0], frames, outputs.values()), [assemble_stream(frames)]
+    else:
+        programs = [assemble(optimise(plan)) for plan in plans]
+    return entry | {"programs": [_program(program, tensors) for program in programs]}
 
 
 def _spellings(name: str, tokenizer: Tokenizer | None, vocabulary: int) -> Tensors:
@@ -122,23 +157,12 @@ def with_program(
 ) -> Tensors:
     """The tensors of a file that holds these plans, and those that the C library needs besides."""
     tensors = dict(tensors)
-    entry: dict[str, Any] = {"version": VERSION}
+    tensors |= _spellings("spellings", tokenizer, signature.vocabulary)
+    tensors |= _spellings("source_spellings", source_tokenizer, 0)
+    entry: dict[str, Any] = {"version": VERSION, "precision": precision}
     try:
-        programs = [assemble(optimise(plan)) for plan in plans]
+        entry |= _entry(plans, signature, tensors)
     except ValueError as error:  # a plan for the PyTorch backend only
         entry["refusal"] = str(error)
-    else:
-        entry |= {
-            "precision": precision,
-            "inputs": [*map(_input, signature.inputs)],
-            "outputs": _outputs(signature.outputs),
-            "draws_noise": signature.draws_noise,
-            "vocabulary": signature.vocabulary,
-            "bos_id": -1 if signature.bos_id is None else signature.bos_id,
-            "eos_ids": signature.eos_ids,
-            "programs": [_program(program, tensors) for program in programs],
-        }
-        tensors |= _spellings("spellings", tokenizer, signature.vocabulary)
-        tensors |= _spellings("source_spellings", source_tokenizer, 0)
     text = json.dumps(entry, ensure_ascii=False, separators=(",", ":"))
     return tensors | {"program": np.frombuffer(text.encode(errors="replace"), np.uint8)}

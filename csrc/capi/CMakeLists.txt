@@ -40,7 +40,7 @@ target_include_directories(bigru SYSTEM PRIVATE ${BIGRU_JSON_INCLUDE_DIR})
 target_link_libraries(bigru PRIVATE bigru_engine)
 # Two units: most of the time goes into reading the JSON library, and the engine's headers.
 set_source_files_properties(${sources} PROPERTIES UNITY_GROUP calls)
-set_source_files_properties(container.cpp model_file.cpp PROPERTIES UNITY_GROUP files)
+set_source_files_properties(container.cpp model_file.cpp stream_file.cpp PROPERTIES UNITY_GROUP files)
 set_target_properties(bigru PROPERTIES UNITY_BUILD ON UNITY_BUILD_MODE GROUP CXX_VISIBILITY_PRESET default
   LIBRARY_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR})
 # The pool's threads never end, so dlclose must not unmap their code. Symbols are bound as the library

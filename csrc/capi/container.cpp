@@ -16,6 +16,8 @@ static_assert(std::endian::native == std::endian::little);
 constexpr int kContainerVersion = 2;
 constexpr std::size_t kLengthBytes = 8;
 
+using StoredTensors = decltype(Contents::tensors);
+
 struct Dtype {
   std::string_view name, in_numpy;
   Index bytes;
@@ -29,9 +31,12 @@ const Dtype& dtype_named(const std::string& name) {
   return *found;
 }
 
-void check_format(const Json& metadata, const std::string& name) {
-  if (!metadata.is_object() || metadata.value("format", "") != "bigru_rt.model")
-    throw Error(BIGRU_BAD_FILE, name + " is not a bigru_rt model file");
+Error foreign(const std::string& kind, const std::string& name) {
+  return Error(BIGRU_BAD_FILE, name + " is not a bigru_rt " + kind + " file");
+}
+
+void check_format(const std::string& kind, const Json& metadata, const std::string& name) {
+  if (!metadata.is_object() || metadata.value("format", "") != "bigru_rt." + kind) throw foreign(kind, name);
   const std::string& written = text(metadata.at("version"));
   int version = 0;
   std::from_chars(written.data(), written.data() + written.size(), version);
@@ -81,29 +86,57 @@ std::string checksum(const Json& metadata, const StoredTensors& tensors) {
   return hash.finish();
 }
 
-}  // namespace
-
-StoredTensors read_container(std::string_view file, const std::string& name) try {
-  if (file.size() > kLengthBytes && file[kLengthBytes] != '{')
-    throw Error(BIGRU_BAD_FILE, name + " is not a bigru_rt model file");
+// What lies between the length and the data.
+std::string_view header_of(const std::string& kind, std::string_view file, const std::string& name) {
   std::uint64_t length = 0;
-  if (file.size() > kLengthBytes) std::memcpy(&length, file.data(), kLengthBytes);
+  if (file.size() > kLengthBytes) {
+    if (file[kLengthBytes] != '{') throw foreign(kind, name);
+    std::memcpy(&length, file.data(), kLengthBytes);
+  }
   if (file.size() <= kLengthBytes || length > file.size() - kLengthBytes)
     throw Error(BIGRU_BAD_FILE, name + " is truncated: it ends within its header");
-  const std::string_view header_text = file.substr(kLengthBytes, length);
-  // The parser would stop there.
-  require(header_text.find('\0') == header_text.npos, "its header holds a zero byte");
-  const Json header = Json::parse(header_text), none;
-  const Json& metadata = header.contains("__metadata__") ? header.at("__metadata__") : none;
-  check_format(metadata, name);
-  StoredTensors tensors = find_tensors(header, file.substr(kLengthBytes + length), name);
-  if (checksum(metadata, tensors) != text(metadata.at("sha256")))
-    throw Error(BIGRU_BAD_FILE, name + " was altered or damaged: its checksum does not match");
-  return tensors;
-} catch (const Json::exception& error) {
-  throw Error(BIGRU_BAD_FILE, name + " is damaged: " + error.what());
-} catch (const std::invalid_argument& error) {
-  throw Error(BIGRU_BAD_FILE, name + " is damaged: " + error.what());
+  return file.substr(kLengthBytes, length);
+}
+
+}  // namespace
+
+std::string_view Contents::bytes_of(const std::string& name, std::string_view dtype) const {
+  const auto found = tensors.find(name);
+  require(found != tensors.end() && found->second.dtype == dtype, "a tensor is missing");
+  return found->second.bytes;
+}
+
+Contents read_container(const std::string& kind, std::string_view file, const std::string& name) {
+  const std::string_view header_text = header_of(kind, file, name);
+  return blaming_the_file(name + " is damaged", [&] {
+    // The parser would stop there.
+    require(header_text.find('\0') == header_text.npos, "its header holds a zero byte");
+    const Json header = Json::parse(header_text), none;
+    const Json& metadata = header.contains("__metadata__") ? header.at("__metadata__") : none;
+    check_format(kind, metadata, name);
+    StoredTensors tensors = find_tensors(header, file.substr(kLengthBytes + header_text.size()), name);
+    if (checksum(metadata, tensors) != text(metadata.at("sha256")))
+      throw Error(BIGRU_BAD_FILE, name + " was altered or damaged: its checksum does not match");
+    return Contents{text(metadata.at("description")), std::move(tensors)};
+  });
+}
+
+std::string write_container(const std::string& kind, const Contents& contents) {
+  Json metadata = {{"format", "bigru_rt." + kind},
+                   {"version", std::to_string(kContainerVersion)},
+                   {"description", contents.description}};
+  metadata["sha256"] = checksum(metadata, contents.tensors);
+  Json header = {{"__metadata__", metadata}};
+  std::string data;
+  for (const auto& [name, tensor] : contents.tensors) {
+    const std::size_t begin = data.size();
+    data += tensor.bytes;
+    header[name] = {{"dtype", tensor.dtype}, {"shape", tensor.shape}, {"data_offsets", {begin, data.size()}}};
+  }
+  std::string header_text = header.dump();
+  header_text.append(-header_text.size() % kLengthBytes, ' ');
+  const std::uint64_t length = header_text.size();
+  return std::string(reinterpret_cast<const char*>(&length), kLengthBytes) + header_text + data;
 }
 
 }  // namespace bigru::capi

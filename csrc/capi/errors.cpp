@@ -15,12 +15,12 @@ namespace {
 // Of a fixed size, since a lack of memory must be reported too.
 thread_local char last_error[1024];
 
+}  // namespace
+
 bigru_status record(bigru_status status, const char* message) {
   std::snprintf(last_error, sizeof last_error, "%s", message);
   return status;
 }
-
-}  // namespace
 
 void refuse(const std::string& message) { throw std::invalid_argument(message); }
 

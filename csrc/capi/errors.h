@@ -21,7 +21,9 @@ struct Error : std::runtime_error {
 // With all the digits that it needs, and no more.
 std::string in_words(double number);
 
-// Within a handler: keeps the exception's message for bigru_last_error.
+// Keeps the message for bigru_last_error, without allocating, and returns the status.
+bigru_status record(bigru_status status, const char* message);
+// The same, for the exception that is being handled.
 bigru_status record_exception();
 
 template <class Work>

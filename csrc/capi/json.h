@@ -3,6 +3,7 @@
 
 #include <nlohmann/json.hpp>
 
+#include "capi/errors.h"
 #include "program/program.h"
 
 namespace bigru::capi {
@@ -33,6 +34,16 @@ inline Index element_count(const std::vector<Index>& shape) {
     count *= size;
   }
   return count;
+}
+
+// Returns read(). Whatever that finds wrong is the file's fault, and its message begins with `problem`.
+template <class Read>
+auto blaming_the_file(const std::string& problem, Read read) try {
+  return read();
+} catch (const Json::exception& error) {
+  throw Error(BIGRU_BAD_FILE, problem + ": " + error.what());
+} catch (const std::invalid_argument& error) {
+  throw Error(BIGRU_BAD_FILE, problem + ": " + error.what());
 }
 
 }  // namespace bigru::capi

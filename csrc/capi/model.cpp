@@ -66,6 +66,31 @@ Model::Model(ModelFile file, const bigru_load_options& options) : file_(std::mov
       if (engine.weights().replaces(i)) constants[i] = std::vector<float>();
   }
   describe();
+  if (file_.stream) prepare_streams(*file_.stream);
+}
+
+void Model::prepare_streams(const StreamSpec& spec) try {
+  Host host;
+  streams_.emplace(engines_[0], spec.timing, host);
+  stream_info_ = {.input_width = static_cast<size_t>(spec.timing.input_width),
+                  .output_width = static_cast<size_t>(spec.timing.output_width),
+                  .summary_width = static_cast<size_t>(streams_->summary_width()),
+                  .delay = static_cast<size_t>(spec.delay),
+                  .inputs = spec.inputs.data(),
+                  .outputs = spec.outputs.data()};
+  // Callers index their buffers by these.
+  const auto check = [&](const bigru_field& field, size_t frame_width) {
+    const size_t room = field.in_summary ? stream_info_.summary_width : frame_width;
+    require(field.offset <= room && field.width <= room - field.offset, "a field lies outside its frame");
+  };
+  for (const bigru_field& field : spec.inputs)
+    check({field.offset, field.width, false}, stream_info_.input_width);
+  for (const bigru_field& field : spec.outputs) check(field, stream_info_.output_width);
+  require(spec.delay >= 0, "the delay is negative");
+  info_.kind = BIGRU_STREAMER;
+  info_.stream = &stream_info_;
+} catch (const std::invalid_argument& error) {
+  throw Error(BIGRU_BAD_FILE, std::string("the model is malformed: ") + error.what());
 }
 
 void Model::describe() {

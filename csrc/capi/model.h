@@ -21,17 +21,23 @@ class Model {
   const bigru_model_info& info() const { return info_; }
   const std::vector<InputSpec>& inputs() const { return file_.inputs; }
   const std::vector<OutputSpec>& outputs() const { return file_.outputs; }
+  // Only of a streamer.
+  const StreamModel& streams() const { return *streams_; }
+  const std::string& fingerprint() const { return file_.stream->fingerprint; }
   // Each throws if the file has no such tokenizer.
   Spellings spellings() const;
   Spellings source_spellings() const;
 
  private:
   void describe();
+  void prepare_streams(const StreamSpec& spec);
 
   ModelFile file_;  // without its programs' code, which the engines have
   std::deque<Engine> engines_;
   std::vector<const char*> input_names_, output_names_;
   std::vector<bigru_tensor> input_shapes_;
+  std::optional<StreamModel> streams_;
+  bigru_stream_info stream_info_{};
   bigru_model_info info_{};
 };
 

@@ -32,23 +32,10 @@ Enum numbered(const Json& value) {
   return static_cast<Enum>(integer(value));
 }
 
-std::string_view bytes_of(const StoredTensors& tensors, const std::string& name, std::string_view dtype) {
-  const auto found = tensors.find(name);
-  require(found != tensors.end() && found->second.dtype == dtype, "a tensor is missing");
-  return found->second.bytes;
-}
-
-template <class T>
-std::vector<T> values_of(std::string_view bytes) {
-  std::vector<T> values(bytes.size() / sizeof(T));
-  std::ranges::copy(bytes, reinterpret_cast<char*>(values.data()));
-  return values;
-}
-
 // A constant's rows lie in one of the file's tensors, which the plan may use as well.
-void add_constant(const Json& entry, const StoredTensors& tensors, StoredProgram& stored) {
+void add_constant(const Json& entry, const Contents& contents, StoredProgram& stored) {
   const std::vector<Index> shape = integers(entry.at("shape"));
-  const std::string_view source = bytes_of(tensors, text(entry.at("tensor")), "F32");
+  const std::string_view source = contents.bytes_of(text(entry.at("tensor")), "F32");
   const Index count = element_count(shape), width = shape.empty() ? 1 : shape.back();
   const Index offset = integer(entry.at("offset")), stride = integer(entry.at("row_stride"));
   const Index available = static_cast<Index>(source.size() / sizeof(float)), rows = count ? count / width : 0;
@@ -76,7 +63,7 @@ Instruction read_instruction(const Json& fields) {
   return instruction;
 }
 
-StoredProgram read_program(const Json& entry, const StoredTensors& tensors, const ModelFile& model) {
+StoredProgram read_program(const Json& entry, const Contents& contents, const ModelFile& model) {
   StoredProgram stored;
   Program& program = stored.program;
   program.input_symbols = integer(entry.at("input_symbols"));
@@ -84,7 +71,7 @@ StoredProgram read_program(const Json& entry, const StoredTensors& tensors, cons
   program.vocabulary = model.vocabulary;
   for (const Json& x : items(entry.at("expressions")))
     program.expressions.push_back({numbered<Expression::Kind>(x.at(0)), integer(x.at(1)), integer(x.at(2))});
-  for (const Json& x : items(entry.at("constants"))) add_constant(x, tensors, stored);
+  for (const Json& x : items(entry.at("constants"))) add_constant(x, contents, stored);
   for (const Json& x : items(entry.at("buffers")))
     program.buffers.push_back({numbered<Space>(x.at(0)), integer(x.at(1))});
   for (std::size_t i = 0; i < program.sections.size(); ++i) {
@@ -111,27 +98,62 @@ void read_signature(const Json& entry, ModelFile& model) {
 }
 
 void check_signature(const ModelFile& model, const Program& program) {
+  for (const InputSpec& input : model.inputs) {
+    require(input.shape.size() <= BIGRU_MAX_RANK, "an input has too many axes");
+    for (Index size : input.shape) require(size >= -program.input_symbols, "an input has an unknown symbol");
+  }
+  if (model.stream) return;  // its program takes frames, which StreamModel checks
   const Section& start = program.section(Phase::Start);
-  const auto exposed = [&](Role role) -> auto& {
-    return start.instructions[start.exposed[Index(role)]].operands;
-  };
+  const auto exposed = [&](Role role) { return start.instructions[start.exposed[Index(role)]].operands; };
   require(program.vocabulary == 0 || program.has(Phase::Step), "a decoder has no step");
   require(model.inputs.size() + model.draws_noise == exposed(Role::Inputs).size(), "the inputs do not fit");
   require(program.input_symbols <= kMaxRank * std::ssize(model.inputs) &&
               program.input_symbols == model.programs[0].program.input_symbols,
           "the inputs do not give the symbols");
-  for (const InputSpec& input : model.inputs) {
-    require(input.shape.size() <= BIGRU_MAX_RANK, "an input has too many axes");
-    for (Index size : input.shape) require(size >= -program.input_symbols, "an input has an unknown symbol");
-  }
+  const std::vector<Operand> outputs = exposed(Role::Outputs);
   for (const OutputSpec& output : model.outputs)
-    require(indexes(output.index, exposed(Role::Outputs)), "there is no such output");
+    require(indexes(output.index, outputs), "there is no such output");
 }
 
-SpellingTable read_spellings(const StoredTensors& tensors, const std::string& name) {
-  if (!tensors.contains(name)) return {};
-  return {values_of<std::uint8_t>(bytes_of(tensors, name, "U8")),
-          values_of<Index>(bytes_of(tensors, name + ".offsets", "I64"))};
+SpellingTable read_spellings(const Contents& contents, const std::string& name) {
+  if (!contents.tensors.contains(name)) return {};
+  return {values_of<std::uint8_t>(contents.bytes_of(name, "U8")),
+          values_of<Index>(contents.bytes_of(name + ".offsets", "I64"))};
+}
+
+std::vector<bigru_field> read_fields(const Json& entries, std::size_t count) {
+  std::vector<bigru_field> fields;
+  for (const Json& x : items(entries))
+    fields.push_back(
+        {x.at("offset").get<size_t>(), x.at("width").get<size_t>(), x.at("in_summary").get<bool>()});
+  require(fields.size() == count, "the fields do not fit the signature");
+  return fields;
+}
+
+StreamSpec read_stream(const Json& entry, const ModelFile& model) {
+  const Json& timing = entry.at("timing");
+  const auto number = [&](const char* name) { return integer(timing.at(name)); };
+  return {{number("input_width"), number("output_width"), number("hop"), number("lead"), number("rate"),
+           number("lag"), number("first_step"), number("steady_step"), integers(timing.at("final_lengths")),
+           integers(timing.at("final_steps"))},
+          number("delay"),
+          text(entry.at("fingerprint")),
+          read_fields(entry.at("inputs"), model.inputs.size()),
+          read_fields(entry.at("outputs"), model.outputs.size())};
+}
+
+ModelFile read_model(const Json& entry, const Contents& contents) {
+  ModelFile model;
+  read_signature(entry, model);
+  if (entry.contains("stream")) model.stream = read_stream(entry.at("stream"), model);
+  for (const Json& x : items(entry.at("programs"))) {
+    model.programs.push_back(read_program(x, contents, model));
+    check_signature(model, model.programs.back().program);
+  }
+  require(!model.programs.empty(), "it has no program");
+  model.spellings = read_spellings(contents, "spellings");
+  model.source_spellings = read_spellings(contents, "source_spellings");
+  return model;
 }
 
 void check_support(const Json& entry, const std::string& name) {
@@ -147,27 +169,16 @@ void check_support(const Json& entry, const std::string& name) {
 }  // namespace
 
 ModelFile read_model_file(std::string_view file, const std::string& name) try {
-  const StoredTensors tensors = read_container(file, name);
-  if (!tensors.contains("program"))
+  const Contents contents = read_container("model", file, name);
+  if (!contents.tensors.contains("program"))
     throw Error(BIGRU_UNSUPPORTED, name + " holds no program; " + kHowToConvert);
-  const Json entry = Json::parse(bytes_of(tensors, "program", "U8"));
-  check_support(entry, name);
-  ModelFile model;
-  read_signature(entry, model);
-  for (const Json& x : items(entry.at("programs"))) {
-    model.programs.push_back(read_program(x, tensors, model));
-    check_signature(model, model.programs.back().program);
-  }
-  require(!model.programs.empty(), "it has no program");
-  model.spellings = read_spellings(tensors, "spellings");
-  model.source_spellings = read_spellings(tensors, "source_spellings");
-  return model;
+  return blaming_the_file(name + " is malformed", [&] {
+    const Json entry = Json::parse(contents.bytes_of("program", "U8"));
+    check_support(entry, name);
+    return read_model(entry, contents);
+  });
 } catch (const UnknownName& unknown) {
   throw Error(BIGRU_UNSUPPORTED, name + " uses '" + unknown.name + "', which needs a newer library");
-} catch (const Json::exception& error) {
-  throw Error(BIGRU_BAD_FILE, name + " is malformed: " + error.what());
-} catch (const std::invalid_argument& error) {
-  throw Error(BIGRU_BAD_FILE, name + " is malformed: " + error.what());
 }
 
 }  // namespace bigru::capi

@@ -4,7 +4,7 @@
 #include <string_view>
 
 #include "bigru.h"
-#include "program/program.h"
+#include "session/stream.h"
 
 namespace bigru::capi {
 
@@ -25,6 +25,13 @@ struct SpellingTable {
   std::vector<Index> offsets;
 };
 
+struct StreamSpec {
+  StreamTiming timing;
+  Index delay;
+  std::string fingerprint;  // by which a saved stream knows its model
+  std::vector<bigru_field> inputs, outputs;
+};
+
 struct StoredProgram {
   Program program;                            // it is valid
   std::vector<std::vector<float>> constants;  // that the program points into
@@ -38,6 +45,7 @@ struct ModelFile {
   bool draws_noise = false;  // then the programs take a key after the inputs
   Index vocabulary = 0, bos_id = -1;
   std::vector<Index> eos_ids;
+  std::optional<StreamSpec> stream;
   SpellingTable spellings, source_spellings;
 };
 

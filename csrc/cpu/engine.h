@@ -47,6 +47,7 @@ struct Workspace {
   std::vector<Row> spare_rows;               // of finished sequences, for their memory
   std::vector<Row*> chunk, group;
   bool odd_step = false;  // sweeps alternate, to begin with the weights that the last one left in the cache
+  std::map<Index, std::vector<Row*>> looping;  // by the place of the loop, since loops nest
   std::vector<ProductRow> product_rows;
   std::vector<RecurrentSequence> sequences;
   Storage<float> unprojected;              // of each sequence and direction

@@ -21,7 +21,8 @@ bool begin_turn(Row& row, Index place, Index turn) {
 void Executor::run_loop(const Section& section, Index index, Rows rows) {
   const Index place = section.base + index, begin = index + 1;
   const Index end = begin + section.instructions[index].argument;
-  std::vector<Row*> running;
+  std::vector<Row*>& running = workspace->looping[place];
+  running.clear();
   double work = 0;  // of one turn
   for (Row* row : rows) {
     const Resolved* resolved = reach(*row, place);

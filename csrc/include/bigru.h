@@ -1,7 +1,7 @@
 /* Runs the model files that bigru_rt saves, without Python. The manual is docs/c.md.
  *
- * Any number of threads may use a model at once. A state or a stream is for one thread at a time.
- * No call throws, aborts or prints. One that fails writes nothing and changes nothing.
+ * Any number of threads may use a model at once. A state, a stream or a feeder is for one thread at a time.
+ * No call throws, aborts or prints. One that fails returns no result, and changes no state or stream.
  * Arguments are read during the call only. NULL for options or settings means the defaults.
  * Each `_free` function accepts NULL.
  */
@@ -76,18 +76,32 @@ void bigru_model_free(bigru_model* model);
 
 enum { BIGRU_DECODER = 1, BIGRU_FORWARD = 2, BIGRU_STREAMER = 3 };
 
+/* Where one of a streamer's inputs or outputs lies in a frame, in floats. */
+typedef struct bigru_field {
+  size_t offset, width;
+  int32_t in_summary; /* an output without a time axis lies in the summary instead */
+} bigru_field;
+
+typedef struct bigru_stream_info {
+  size_t input_width, output_width, summary_width; /* in floats */
+  size_t delay;                                    /* the most frames that a flush gives */
+  const bigru_field* inputs;                       /* [input_count] */
+  const bigru_field* outputs;                      /* [output_count] */
+} bigru_stream_info;
+
 typedef struct bigru_model_info {
   int32_t kind;
   const char* precision;
   const char* instruction_set;
   size_t input_count;
   const char* const* input_names;
-  const bigru_tensor* inputs; /* without data; a size that may vary is -1 */
-  size_t output_count;        /* of a forward pass */
+  const bigru_tensor* inputs; /* of one row or frame, without data; a size that may vary is -1 */
+  size_t output_count;        /* 0 for a decoder */
   const char* const* output_names;
   int64_t vocabulary; /* of a decoder */
   int64_t bos_id;     /* -1 if there is none */
   bigru_tokens eos_ids;
+  const bigru_stream_info* stream; /* NULL unless it is a streamer */
 } bigru_model_info;
 
 /* Valid as long as the model. */
@@ -223,6 +237,50 @@ bigru_status bigru_state_step(bigru_state* state, const int64_t* tokens, float* 
 bigru_status bigru_state_generate(bigru_state* state, const bigru_settings* settings,
                                   bigru_generation** generation);
 void bigru_state_free(bigru_state* state);
+
+/* ---- Streams: live signals ----
+ *
+ * With `threads` at 1, feeding, flushing and resetting allocate nothing and take no lock. */
+
+typedef struct bigru_stream bigru_stream;
+
+bigru_status bigru_stream_open(const bigru_model* model, bigru_stream** stream);
+/* An independent copy. */
+bigru_status bigru_stream_fork(const bigru_stream* stream, bigru_stream** fork);
+/* The most frames that come out of a chunk of so many and a flush, whatever was fed before. */
+size_t bigru_stream_capacity(const bigru_model* model, size_t frames);
+/* How many frames come out if it is fed so many now, and then perhaps flushed. */
+size_t bigru_stream_frames_out(const bigru_stream* stream, size_t frames, int flush);
+/* `input` is [frames, input_width], and `output` is [capacity, output_width]. They must not overlap.
+ * `written`, unless it is NULL, gets the number of frames that came out. */
+bigru_status bigru_stream_feed(bigru_stream* stream, const float* input, size_t frames, float* output,
+                               size_t capacity, size_t* written);
+/* Ends the signal, and gives the frames that were held back. The stream then begins anew. */
+bigru_status bigru_stream_flush(bigru_stream* stream, float* output, size_t capacity, size_t* written);
+void bigru_stream_reset(bigru_stream* stream);
+/* The bytes of the file that Python's `Stream.save` writes. With NULL for `data` it only sets `size`. */
+bigru_status bigru_stream_save(const bigru_stream* stream, void* data, size_t capacity, size_t* size);
+bigru_status bigru_stream_restore(bigru_stream* stream, const void* data, size_t size);
+void bigru_stream_free(bigru_stream* stream);
+
+/* Feeds many streams of one model in one pass over its weights. */
+typedef struct bigru_feeder bigru_feeder;
+
+typedef struct bigru_chunk {
+  bigru_stream* stream;
+  const float* input;
+  size_t frames;
+  float* output; /* must not overlap any chunk's input */
+  size_t capacity;
+  float* summary; /* [summary_width], or NULL */
+  int32_t flush;  /* whether the signal ends with these frames */
+  size_t written; /* set by the call */
+} bigru_chunk;
+
+/* A call with more than so many streams works too, but allocates. */
+bigru_status bigru_feeder_new(const bigru_model* model, size_t streams, bigru_feeder** feeder);
+bigru_status bigru_feeder_feed(bigru_feeder* feeder, bigru_chunk* chunks, size_t count);
+void bigru_feeder_free(bigru_feeder* feeder);
 
 #ifdef __cplusplus
 }

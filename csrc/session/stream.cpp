@@ -131,9 +131,12 @@ void Stream::restore(Index fed, std::span<const float> floats) {
 StreamFeeder::StreamFeeder(const StreamModel& model, int threads, Index streams, Host& host)
     : model_(model), timing_(model.timing_), threads_(threads) {
   reserve(std::max<Index>(streams, 1));
-  // One step of each kind gives the workspace its full size.
+  // One step of each kind gives the workspace its full size. They run without their guards too, since a
+  // guard that fails on silence ends the step early.
   Executor executor(model.engine_, host, threads_, shelf_);
-  for (bool is_steady : {false, true}) {
+  constexpr unsigned kUnguarded = bit(Role::Outputs), kGuarded = kUnguarded | bit(Role::Slots);
+  for (auto [is_steady, roles] :
+       {std::pair{false, kUnguarded}, {true, kUnguarded}, {false, kGuarded}, {true, kGuarded}}) {
     running_.clear();
     for (Row& row : rows_) {
       row.place_state();
@@ -144,7 +147,7 @@ StreamFeeder::StreamFeeder(const StreamModel& model, int threads, Index streams,
       row.fault = {};
       running_.push_back(&row);
     }
-    executor.step(running_, bit(Role::Outputs) | bit(Role::Slots));
+    executor.step(running_, roles);
   }
 }
 

@@ -3,7 +3,7 @@ project(bigru_examples LANGUAGES C)
 
 find_package(bigru CONFIG REQUIRED)
 
-foreach(example pronounce)
+foreach(example pronounce live_stream)
   add_executable(${example} ${example}.c)
   target_link_libraries(${example} PRIVATE bigru::bigru)
 endforeach()

@@ -110,6 +110,31 @@ void decode(const bigru_model* model, const bigru_tensor* inputs, const bigru_ca
   bigru_state_free(state);
 }
 
+void stream(const bigru_model* model, const bigru_stream_info& info) {
+  constexpr std::size_t kFrames = 9;
+  bigru_stream *first, *second = nullptr;
+  if (info.input_width > kMostValues || !succeeds(bigru_stream_open(model, &first))) return;
+  const std::vector<float> input(kFrames * info.input_width, 1.0f);
+  const std::size_t room = bigru_stream_frames_out(first, 2 * kFrames, true);
+  bigru_feeder* feeder = nullptr;
+  if (room * info.output_width + info.summary_width < kMostValues) {
+    std::vector<float> output(room * info.output_width), other(output), summary(info.summary_width);
+    succeeds(bigru_stream_feed(first, input.data(), kFrames, output.data(), room, nullptr));
+    std::vector<char> saved(kMostValues);
+    std::size_t size;
+    if (bigru_stream_save(first, saved.data(), saved.size(), &size) == BIGRU_OK)
+      bigru_stream_restore(first, saved.data(), size);
+    bigru_stream_fork(first, &second);
+    bigru_feeder_new(model, 2, &feeder);
+    bigru_chunk chunks[] = {{first, input.data(), kFrames, output.data(), room, summary.data(), true, 0},
+                            {second, input.data(), 2, other.data(), room, nullptr, false, 0}};
+    succeeds(bigru_feeder_feed(feeder, chunks, 2));
+  }
+  bigru_feeder_free(feeder);
+  bigru_stream_free(first);
+  bigru_stream_free(second);
+}
+
 void spell(const bigru_model* model) {
   const char* text;
   std::size_t size;
@@ -126,6 +151,7 @@ void exercise(const bigru_model* model) {
   options.should_cancel = is_late;
   deadline = std::chrono::steady_clock::now() + std::chrono::milliseconds(300);
   spell(model);
+  if (info.kind == BIGRU_STREAMER) stream(model, *info.stream);
   if (info.kind == BIGRU_FORWARD) forward(model, inputs.data(), options);
   if (info.kind == BIGRU_DECODER) decode(model, inputs.data(), options);
 }

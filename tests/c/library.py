@@ -14,6 +14,7 @@ from bigru_rt._runtime import c_library_paths
 PATHS = c_library_paths()
 assert PATHS["c_library"], "the C library is not installed: run `pip install -e .`"
 INCLUDE, LIBRARY = Path(PATHS["c_include_dir"]), Path(PATHS["c_library"])
+EXAMPLES = Path(__file__).parents[2] / "examples" / "c"
 
 HEADER = (INCLUDE / "bigru.h").read_text()
 ffi = cffi.FFI()
@@ -41,10 +42,12 @@ def made(kind, function, *arguments):
     return ffi.gc(result[0], getattr(lib, f"bigru_{kind}_free"))
 
 
-def compiled(source, program):
+def compiled(source, program, *options):
     """Builds a C99 program against the library."""
     flags = ["-std=c99", "-O2", "-pedantic", "-Wall", "-Wextra", "-Werror", f"-I{INCLUDE}"]
-    subprocess.run(["cc", *flags, source, LIBRARY, f"-Wl,-rpath,{LIBRARY.parent}", "-o", program], check=True)
+    subprocess.run(
+        ["cc", *flags, source, LIBRARY, f"-Wl,-rpath,{LIBRARY.parent}", *options, "-o", program], check=True
+    )
     return program
 
 
@@ -151,6 +154,21 @@ class Model:
         given = arguments.tensors(rows), len(rows), arguments.options("call_options", options)
         return State(made("state", lib.bigru_state_new, self.handle, *given), self.info.vocabulary)
 
+    def open(self):
+        return Stream(made("stream", lib.bigru_stream_open, self.handle), self.info.stream)
+
+    def feed(self, streams, signals, flush=False):
+        """Each stream's output and summary, from one call."""
+        info, feeder = self.info.stream, made("feeder", lib.bigru_feeder_new, self.handle, 2)
+        rooms = [stream.room(len(signal), flush) for stream, signal in zip(streams, signals)]
+        summaries = np.empty((len(streams), info.summary_width), np.float32)
+        chunks = [
+            (stream.handle, floats(signal), len(signal), floats(room), len(room), floats(summary), flush)
+            for stream, signal, room, summary in zip(streams, signals, rooms, summaries)
+        ]
+        check(lib.bigru_feeder_feed(feeder, chunks := ffi.new("bigru_chunk[]", chunks), len(chunks)))
+        return [room[: chunk.written] for room, chunk in zip(rooms, chunks)], summaries
+
     def text(self, token, opens_text=False):
         text, size = ffi.new("char**"), ffi.new("size_t*")
         check(lib.bigru_token_text(self.handle, token, opens_text, text, size))
@@ -188,3 +206,35 @@ class State:
             "generation", lib.bigru_state_generate, self.handle, arguments.options("settings", settings)
         )
         return _sequences(generation)
+
+
+class Stream:
+    def __init__(self, handle, info):
+        self.handle, self.info = handle, info
+
+    def room(self, frames, flush=False):
+        count = lib.bigru_stream_frames_out(self.handle, frames, flush)
+        return np.full((count + 1, self.info.output_width), np.nan, np.float32)
+
+    def feed(self, signal):
+        room, written = self.room(len(signal)), ffi.new("size_t*")
+        check(
+            lib.bigru_stream_feed(self.handle, floats(signal), len(signal), floats(room), len(room), written)
+        )
+        return room[: written[0]]
+
+    def flush(self):
+        room, written = self.room(0, flush=True), ffi.new("size_t*")
+        check(lib.bigru_stream_flush(self.handle, floats(room), len(room), written))
+        return room[: written[0]]
+
+    def fork(self):
+        return Stream(made("stream", lib.bigru_stream_fork, self.handle), self.info)
+
+    def save(self):
+        check(lib.bigru_stream_save(self.handle, ffi.NULL, 0, size := ffi.new("size_t*")))
+        check(lib.bigru_stream_save(self.handle, data := ffi.new("char[]", size[0]), size[0], size))
+        return ffi.buffer(data)[:]
+
+    def restore(self, data):
+        check(lib.bigru_stream_restore(self.handle, data, len(data)))

@@ -1,5 +1,6 @@
 """Model files that between them use all that the C library reads."""
 
+import functools
 import tempfile
 from pathlib import Path
 
@@ -8,6 +9,7 @@ import torch
 from api import models
 from contract import operations
 from contract.plans import M, N
+from streams.models import CASES, made
 from text.samples import words
 
 import bigru_rt
@@ -40,6 +42,25 @@ def compile_forward(function, *example):
     return bigru_rt.compile_forward(function, example=example, device="cpu", strict=True)
 
 
+def branching():
+    """A decoder with a program for short sources, and one for long ones."""
+    model = models.lively(models.Translator)
+
+    def start(source):
+        return model.start(source[:, ::2] if source.size(1) > 40 else source)
+
+    ids = {"bos_id": models.BOS, "eos_id": models.EOS}
+    return bigru_rt.compile(start, model.step, example=(models.EXAMPLE,), device="cpu", strict=True, **ids)
+
+
+@functools.cache
+def streamer(name, **options):
+    case = CASES[name]
+    options |= {"state": case.state[0]} if case.state else {}
+    example = torch.randn(1, case.example, *case.frame)
+    return bigru_rt.compile_stream(made(case.make), example=(example,), threads=1, strict=True, **options)
+
+
 def files():
     torch.manual_seed(0)
     with tempfile.TemporaryDirectory() as folder:
@@ -47,4 +68,7 @@ def files():
         models.shared(models.Translator)[1].save(Path(folder, "1"), tokenizer=words())
         models.compiled(models.lively(models.Language), precision="int8").save(Path(folder, "2"))
         compile_forward(looping, torch.randn(1, 5, 6)).save(Path(folder, "3"))
+        streamer("denoiser").save(Path(folder, "4"))
+        streamer("separator").save(Path(folder, "5"))
+        branching().save(Path(folder, "6"))
         return [path.read_bytes() for path in sorted(Path(folder).iterdir())]

@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 from api import models
 from api.models import CHAT, SOURCES, rows_of
+from c import samples
 from c.library import Failure, Model, copied, ffi, lib
 
 import bigru_rt
@@ -109,6 +110,23 @@ def test_states(translator):
     assert_same(ours.fork().generate(**settings), theirs.fork().generate(**settings))
     assert_same(ours.generate(**settings), theirs.generate(**settings))
     assert ours.step([5] * 5).tobytes() == theirs.step([5] * 5).tobytes()
+
+
+def test_rows_take_their_own_branches(both):
+    model, runtime = both(samples.branching())
+    assert "further plan" in runtime.explain()
+    sources = [[4 + k % 9] * length for k, length in enumerate([3, 50, 41, 40, 2, 60] * 25)]
+    rows, common = [(source,) for source in sources], {"logprobs": True, "max_new_tokens": 4}
+    for settings in ({"seed": 1, "top_k": 5, "num_samples": 2}, {"num_beams": 2}):
+        settings |= common
+        assert_same(model.generate(rows, **settings), runtime.generate(sources, **settings))
+    targets = [[5, 6]] * len(rows)
+    assert model.score(rows, targets).tobytes() == runtime.score(sources, targets=targets).tobytes()
+    ours, theirs = model.prefill(rows).fork([5, 0, 1, 2, 3]), runtime.prefill(sources).fork([5, 0, 1, 2, 3])
+    assert ours.step([1, 4, 5, 6, 7]).tobytes() == theirs.step([1, 4, 5, 6, 7]).tobytes()
+    assert_same(ours.generate(seed=2, top_k=5, **common), theirs.generate(seed=2, top_k=5, **common))
+    with pytest.raises(Failure, match="row 2: index 99"):
+        model.generate([*rows[:2], ([99] * 50,)])
 
 
 def test_a_state_outlives_its_model_and_survives_failures(translator_file):

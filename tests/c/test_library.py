@@ -7,14 +7,26 @@ from pathlib import Path
 
 import pytest
 from api.models import SOURCES
-from c.library import HEADER, INCLUDE, LIBRARY, Arguments, Failure, Model, check, compiled, ffi, lib, made
+from c.library import (
+    EXAMPLES,
+    HEADER,
+    INCLUDE,
+    LIBRARY,
+    Arguments,
+    Failure,
+    Model,
+    check,
+    compiled,
+    ffi,
+    lib,
+    made,
+)
 
 import bigru_rt
 import bigru_rt.models
 from bigru_rt._cli import main
 
 ROWS = [(source,) for source in SOURCES]
-EXAMPLES = Path(__file__).parents[2] / "examples" / "c"
 
 
 def output_of(*command):
