@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import time
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -122,6 +123,7 @@ class WholeCall:
         return steps.forward_plan(trace, inputs, outputs), trace
 
     def _native(self, plan: Plan, options: Options) -> NativeCall:
+        options = replace(options, expected_lengths=tuple(self._prober.example.sizes))
         return NativeCall(plan, options, self._kinds, self._fixed, self._result, self._result_types)
 
     def _outcome(self, native: NativeCall, probe: Probe, model: ModelCopy | None = None) -> str | None:

@@ -23,6 +23,7 @@ from torch.utils._pytree import tree_leaves
 from bigru_rt._backends.cuda import CudaEngine
 from bigru_rt._backends.cuda.device import Gpu
 from bigru_rt._backends.pytorch.kernels import Kernels
+from bigru_rt._backends.pytorch.tensors import isolated
 
 HERE = Path(__file__).parent
 SOURCES = HERE.parents[1] / "csrc" / "cuda"
@@ -143,6 +144,25 @@ class EmulatedGpu(Gpu):
 def emulated_engine(plan, device="cuda", precision="float32", gpu=None):
     """Has `CudaEngine`'s signature, so it can be patched in for it."""
     return CudaEngine(plan, device, precision, gpu or EmulatedGpu())
+
+
+@functools.cache
+def _shared_gpu():
+    return EmulatedGpu(interpret=False)
+
+
+class CapturedEngine(CudaEngine):
+    """Gives each forward pass's results from its graph, where it can have one."""
+
+    def __init__(self, plan, gpu=None):
+        super().__init__(plan, gpu=gpu or _shared_gpu())
+
+    def forward(self, batch):
+        super().forward(batch)
+        with self._gpu.borrowed(), isolated(self.device):
+            self._graphs.capture_all()
+        assert not self.fallback_reasons
+        return super().forward(batch)
 
 
 def install(monkeypatch, gpu):

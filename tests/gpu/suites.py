@@ -3,7 +3,6 @@
 import functools
 import math
 from concurrent.futures import ThreadPoolExecutor
-from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -13,6 +12,7 @@ from contract.operations import SIZES, check_operations
 from contract.plans import VOCAB, batch_of, dense, request, settings, sources, translator
 from contract.rules import RulesContract
 from contract.sampling import SamplerContract, random_case
+from gpu.emulated import CapturedEngine
 
 from bigru_rt._backends import pytorch
 from bigru_rt._backends.cuda import CudaEngine
@@ -142,12 +142,8 @@ class EngineSuite(DecodingContract, RulesContract):
         return functools.partial(CudaEngine, gpu=gpu)
 
     @pytest.mark.parametrize("sizes", SIZES)
-    def test_every_operation_in_a_graph(self, make, sizes):
-        def captured(plan):
-            engine = make(plan)
-            return SimpleNamespace(forward=lambda batch: [engine.forward(batch) for _ in range(2)][1])
-
-        check_operations(captured, SIZES[sizes])
+    def test_every_operation_in_a_graph(self, gpu, sizes):
+        check_operations(functools.partial(CapturedEngine, gpu=gpu), SIZES[sizes])
 
     @pytest.mark.parametrize(("first_step", "precision"), [(False, "float32"), (True, "bfloat16")])
     def test_graphs_serve_batch_after_batch(self, make, first_step, precision):

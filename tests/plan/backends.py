@@ -3,6 +3,7 @@
 import json
 
 import numpy as np
+from gpu.emulated import CapturedEngine
 
 from bigru_rt._backends.interface import Batch
 from bigru_rt._backends.native import NativeEngine
@@ -22,6 +23,7 @@ def engines(plan):
     for form in (plan, optimise(saved_and_loaded(simplify(plan)))):
         yield NativeEngine(form, 2)
         yield TorchEngine(form)
+    yield CapturedEngine(form)
 
 
 def batch_of(rows):

@@ -9,14 +9,14 @@ from torch import Tensor
 
 from ..._plan.definitions import Kind
 from ..._plan.graph import Node
-from ..interface import Batch
+from ..interface import Batch, Column
 from ..pytorch.engine import ceiling_of, padded_input
 from ..pytorch.extents import Extents
 from ..pytorch.fitting import misfits
-from ..pytorch.frame import Frame
+from ..pytorch.frame import Frame, viewed
 from ..pytorch.program import Program
 from ..pytorch.tensors import resized
-from .buckets import Bucket, BucketedExtents, Dims
+from .buckets import SHORTEST, Bucket, BucketedExtents, Dims
 from .device import Gpu
 from .graphs import Graph, Graphs
 from .sampler import send
@@ -81,21 +81,33 @@ class GraphedStart:
         # torch warns of an empty graph.
         computes = any(node.kind is Kind.COMPUTE or node.kind is Kind.EFFECT for node in nodes)
         self.is_possible = computes and not any(node.definition.needs_host(node) for node in nodes)
-        counts = (node.inputs[k].shape[0] for node in nodes if (k := node.definition.table) is not None)
-        self._table_sizes = sorted({count for count in counts if isinstance(count, int)})
+        lookups = [
+            (node.inputs[k], node.inputs[1]) for node in nodes if (k := node.definition.table) is not None
+        ]
+        self._table_sizes = sorted({n for table, _ in lookups if isinstance(n := table.shape[0], int)})
+        self._ids = {viewed(index) for _, index in lookups}
+
+    def _ceiling(self, node: Node, column: Column) -> float:
+        """Ids that the host has found to fit a table need no check on the device."""
+        found = ceiling_of(column) if node in self._ids else math.inf
+        return next((size for size in self._table_sizes if size >= found), math.inf)
+
+    def _positions(self, extents: Extents) -> int:
+        inputs = self._program.plan.inputs
+        lengths = ([extents.padded(dim) for dim in x.shape if not isinstance(dim, int)] for x in inputs)
+        return extents.rows * max(map(math.prod, lengths), default=1)
 
     def run(self, batch: Batch) -> Frame | None:
         """None where this batch is better, or can only be, run at its own sizes."""
         program = self._program
-        if not self.is_possible or len(batch.symbols) * batch.symbols.max(initial=1) > MOST_POSITIONS:
-            return None
         extents = Extents(batch.symbols.copy(), program.device)
+        if not self.is_possible or self._positions(extents) > MOST_POSITIONS:
+            return None
         if any(misfits(required, extents).any() for required in program.conditions.values()):
             return None
-        # Ids that the host has found to fit a table need no check on the device.
-        found = map(ceiling_of, batch.columns)
-        ceilings = tuple(next((n for n in self._table_sizes if n >= ceiling), math.inf) for ceiling in found)
-        key = (self._dims.bucket_of(extents), ceilings)
+        # A stream's single frames are too common to pad.
+        shape = self._dims.bucket_of(extents, 1 if (batch.symbols == 1).all() else SHORTEST)
+        key = (shape, tuple(map(self._ceiling, program.plan.inputs, batch.columns)))
         with self._graphs.gpu.borrowed():
             graph = self._graphs.get(key, lambda: StartGraph(self._graphs.gpu, program, self._dims, *key))
             self._graphs.capture_if_due(graph)

@@ -16,11 +16,11 @@ from ..pytorch.tensors import corner
 from .buckets import SHORTEST, bucket
 
 
-def _one_in_each_bucket(least: int, most: int) -> list[int]:
+def _one_in_each_bucket(most: int, shortest: int = 1) -> list[int]:
     """Largest first, so that the small graphs are the ones to stay if not all fit."""
-    sizes = [min(least, most)]
+    sizes = [1]
     while sizes[-1] < most:
-        sizes.append(min(bucket(sizes[-1] + 1), most))
+        sizes.append(min(bucket(max(sizes[-1] + 1, shortest)), most))
     return sizes[::-1]
 
 
@@ -31,8 +31,8 @@ def batches_up_to(plan: Plan, batch: Batch) -> Iterator[Batch]:
         padded_input(column, node, extents, extents.shape(node.shape))[row, ...]
         for node, column in zip(plan.inputs, flattened(batch).columns)
     ]
-    for length in _one_in_each_bucket(SHORTEST, int(batch.symbols[row].max(initial=1))):
+    for length in _one_in_each_bucket(int(batch.symbols[row].max(initial=1)), SHORTEST):
         symbols = np.minimum(batch.symbols[row], length)
         inputs = [x[corner(concrete(node.shape, symbols.tolist()))] for node, x in zip(plan.inputs, whole)]
-        for rows in _one_in_each_bucket(1, len(batch)):
+        for rows in _one_in_each_bucket(len(batch)):
             yield Batch(np.tile(symbols, (rows, 1)), [np.stack([x] * rows) for x in inputs])

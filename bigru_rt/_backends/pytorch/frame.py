@@ -138,8 +138,7 @@ class Frame:
         return upload(result, self.program.device)
 
     def _ceiling(self, node: Node) -> float:
-        while node.kind is Kind.VIEW:
-            node = node.inputs[0]
+        node = viewed(node)
         return self._token_ceiling if node.op == "token" else self.ceilings.get(node, math.inf)
 
     def _indices(self, node: Node, index: Node, count: Dim) -> Tensor:
@@ -218,6 +217,13 @@ class Frame:
         keys, query, energy, values, bias, mask = (self[x] for x in operands)
         lengths = self.extents.lengths(operands[0].shape[0])
         return self.program.kernels.attention(keys, query, energy, values, bias, mask, node["fill"], lengths)
+
+
+def viewed(node: Node) -> Node:
+    """The node whose values it shows."""
+    while node.kind is Kind.VIEW:
+        node = node.inputs[0]
+    return node
 
 
 def unpadded(array: np.ndarray, node: Node, extents: Extents) -> list[np.ndarray]:

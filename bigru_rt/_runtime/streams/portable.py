@@ -9,8 +9,9 @@ from functools import cached_property
 
 import numpy as np
 
-from ..._backends.interface import Batch, Cause, Column, Fault
+from ..._backends.interface import Batch, Cause, Column, Fault, PreparesShapes
 from ..._fallback import FallbackEngine
+from ..._fallback.placement import Placement
 from ..._plan.graph import Plan
 from ..._plan.streaming import END_UNKNOWN, FramePlan
 
@@ -103,6 +104,21 @@ class PortableStreams:
             if ends:
                 state.reset()
         return outputs, np.array([row.slots[-1] for row in rows]), []
+
+    def warm_up(self, chunks: Sequence[np.ndarray]) -> None:
+        """Prepares an engine for as many streams or fewer, with chunks as long or shorter."""
+        timing, longest, options = self.frames.timing, max(chunks, key=len), self._engine.options
+        most_steps = len(longest) // timing.hop + 1
+
+        def prepare(placement: Placement) -> None:
+            for plan, steps in ((self.frames.edge, 1), (self.frames.steady_run, most_steps)):
+                if isinstance(engine := placement.engine_for(plan, options), PreparesShapes):
+                    frames = np.resize(longest, (steps * timing.hop, timing.input_width))
+                    row = (frames, np.array([timing.steady_step, END_UNKNOWN]), *self.fresh_slots)
+                    symbols = np.full((len(chunks), plan.input_symbols), steps, np.int64)
+                    engine.warm_up(Batch(symbols, [np.stack([x] * len(chunks)) for x in row]), None)
+
+        self._engine.run(prepare)
 
     def _begun(self, state: PortableStream, chunk: np.ndarray, ends: bool) -> _Progress:
         timing, fed = self.frames.timing, state.fed + len(chunk)

@@ -13,6 +13,7 @@ from ..arrays import CPU, device_of
 from ..compiled import Compiled
 from ..model import CompiledModel
 from .engine import StreamEngine
+from .portable import PortableStreams
 
 
 def device_for_streams(device: Any) -> Any:
@@ -142,6 +143,13 @@ class Streamer(Compiled):
         engine, streams = self._engine, self._own(streams)
         states, device = [stream._current() for stream in streams], streams[0]._device if streams else None
         return engine.feed(states, [engine.no_frames()] * len(states), True, device, list)
+
+    def warm_up(self, chunks: Any, *others: Any) -> None:
+        """Feeds new streams once. On a GPU it also captures the graphs for any fewer or shorter chunks."""
+        engine, streams = self._engine, [self.open() for _ in range(len(chunks))]
+        self.feed(streams, chunks, *others)
+        if streams and isinstance(engine.backend, PortableStreams):
+            engine.backend.warm_up(engine.read_many([chunks, *others], len(streams)))
 
     def _own(self, streams: Iterable[Stream]) -> list[Stream]:
         if not isinstance(streams, Iterable):
