@@ -49,7 +49,7 @@ class Translator(nn.Module):
         return self.out(hidden), (hidden, memory)
 
     def translate(self, source, max_length=12):
-        state, token, said = self.start(source), torch.full((len(source),), BOS), []
+        state, token, said = self.start(source), source.new_full((len(source),), BOS), []
         for _ in range(max_length):
             scores, state = self.step(token, state)
             said.append(token := scores.argmax(-1))

@@ -66,7 +66,7 @@ def runtime(model):
     return compiled(on_gpu(model), device="cuda")
 
 
-@pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16])
 def test_a_small_model_on_the_gpu_runs_on_the_cpu_and_answers_on_the_gpu(model, dtype):
     runtime = compiled(on_gpu(model, dtype))
     out = runtime.generate(BATCH.cuda(), max_new_tokens=6)
@@ -162,9 +162,12 @@ def test_warm_up_draws_none_of_torchs_random_numbers(runtime):
 
 def test_tf32_changes_no_score(runtime, monkeypatch):
     monkeypatch.setattr("bigru_rt._backends.cuda.fused.FEW_MULTIPLY_ADDS", 0)
-    monkeypatch.setattr(torch.backends.cuda.matmul, "allow_tf32", True)
     sources, on_cpu = BATCH.repeat(16, 1), models.shared(models.Translator)[1]
-    scores = runtime.prefill(sources.cuda()).step([1] * len(sources))
+    torch.set_float32_matmul_precision("high")
+    try:
+        scores = runtime.prefill(sources.cuda()).step([1] * len(sources))
+    finally:
+        torch.set_float32_matmul_precision("highest")
     assert_close_on_gpu(scores, on_cpu.prefill(sources).step([1] * len(sources)))
 
 

@@ -219,6 +219,8 @@ class FirstCopier(Copier):
         copies = super().roots(functions)
         for instance in self._instances:
             self._lend_methods(instance)
+            if isinstance(instance, nn.RNNBase):  # or cuDNN would gather its weights on every call, and warn
+                instance.flatten_parameters()
         return tuple(map(self._callable, copies))
 
     def _callable(self, root: Any) -> Any:

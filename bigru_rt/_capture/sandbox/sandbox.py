@@ -30,14 +30,20 @@ _MOST_IDLE_COPIES = 8
 @contextlib.contextmanager
 def inference() -> Iterator[None]:
     """The modes in which the user's code runs, whatever the caller's are."""
-    grad, autocast = torch.is_grad_enabled(), torch.is_autocast_enabled("cpu")
+    grad = torch.is_grad_enabled()
+    autocast = torch.is_autocast_enabled("cpu") or torch.is_autocast_enabled("cuda")
     if not (grad or autocast or torch.is_inference_mode_enabled()):
         yield
     elif not (autocast or torch.is_inference_mode_enabled()):
         with torch.no_grad():
             yield
     else:
-        with torch.inference_mode(False), torch.no_grad(), torch.autocast("cpu", enabled=False):
+        with (
+            torch.inference_mode(False),
+            torch.no_grad(),
+            torch.autocast("cpu", enabled=False),
+            torch.autocast("cuda", enabled=False),
+        ):
             yield
 
 
