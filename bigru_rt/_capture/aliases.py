@@ -6,6 +6,7 @@ from collections.abc import Hashable, Iterable
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+import numpy as np
 from torch import Tensor, nn
 
 from .._plan import build, ops
@@ -66,11 +67,22 @@ def _is_direct(lens: Node) -> bool:
     return lens.op == "view" and lens.inputs[0].op == "hole"
 
 
-def _is_box(lens: Node) -> bool:
+def _is_grid(lens: Node) -> bool:
+    """Whether it slices each axis, with steps only along those of fixed size, as `x[..., ::2]` does."""
     if lens.op != "view":
         return False
+    sizes = [
+        size
+        for (axis, step), count in zip(lens["axes"], lens.shape)
+        if step not in (0, 1)
+        for size in (count, lens["start"][axis], lens.inputs[0].shape[axis])
+    ]
     moving = {axis for axis, _ in lens["axes"] if axis >= 0}
-    return len(moving) == sum(n != 1 for n in lens.shape) and all(s in (0, 1) for _, s in lens["axes"])
+    return len(moving) == sum(n != 1 for n in lens.shape) and all(isinstance(size, int) for size in sizes)
+
+
+def _is_box(lens: Node) -> bool:
+    return _is_grid(lens) and all(step in (0, 1) for _, step in lens["axes"])
 
 
 def _block(box: Node, value: Node) -> Node:
@@ -107,7 +119,7 @@ def _written(lens: Node, whole: Node, value: Node) -> Node:
 
 def _overlay(base: Node, view: Node, value: Node) -> Node:
     """`base`, with `value` in the part that `view` shows."""
-    if not _is_box(view):
+    if not _is_grid(view):
         places = ops.reshape(ops.iota(product(base.shape)), base.shape)
         return build.put(base, ops.rebuild(view, [places, *view.inputs[1:]]), value)
 
@@ -115,7 +127,13 @@ def _overlay(base: Node, view: Node, value: Node) -> Node:
         if axis == outer.rank:
             return block
         start, length = view["start"][axis], block.shape[axis]
-        middle = splice(build.narrow(outer, axis, start, length), axis + 1)
+        step = next((step for along, step in view["axes"] if along == axis), 1)
+        middle = splice(build.narrow(outer, axis, start, length, step), axis + 1)
+        if step != 1:
+            size, count = ops.concrete((outer.shape[axis], length), ())
+            order = np.arange(size)
+            order[start::step][:count] = size + np.arange(count)
+            return build.take(build.concat([outer, middle], axis), axis, ops.const(order))
         after = build.narrow(outer, axis, start + length, outer.shape[axis] - start - length)
         return build.concat([build.narrow(outer, axis, 0, start), middle, after], axis)
 

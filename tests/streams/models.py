@@ -234,7 +234,26 @@ def own_loop(net, x):
 
 def sinusoids(net, x):
     angles = torch.arange(x.size(1))[:, None] * torch.exp(-torch.arange(0, C, 2) / 2)
-    return net.gru(x + torch.cat([angles.sin(), angles.cos()], 1))[0]
+    places = torch.zeros(x.size(1), C)
+    places[:, 0::2], places[:, 1::2] = angles.sin(), angles.cos()
+    return net.gru(x + places)[0]
+
+
+def shifted_in_place(y):
+    before = torch.zeros_like(y)
+    before[:, 1:] = y[:, :-1]
+    return y - before
+
+
+def folded_bands(net, x):
+    bands = net.gru(x)[0].unflatten(2, (5, 2)).transpose(1, 2)
+    mixed = net.mix(bands.reshape(-1, 2)).softmax(1) + bands.reshape(-1, 2)[:, :1]
+    return mixed.view(len(x), 5, -1, 3).transpose(1, 2).cumsum(1)
+
+
+def windows_by_index(y):
+    places = torch.arange(y.size(1))[:, None] + torch.tensor([-3, 0, 1])
+    return y[:, places.clamp(0, y.size(1) - 1)].flatten(2)
 
 
 def spectrogram(net, samples):
@@ -307,14 +326,20 @@ CASES = {
     ),
     "differences": Case(plain(lambda y: y.diff(dim=1, prepend=y[:, :1]))),
     "since the first frame": Case(plain(lambda y: y - y[:, :1])),
-    "shift in place": Case(plain(lambda y: y.roll(1, 1).index_fill(1, torch.tensor(0), 0))),
+    "shift in place": Case(plain(shifted_in_place)),
+    "chosen bands": Case(plain(lambda y: y.unflatten(2, (2, 5)).transpose(1, 2)[..., [4, 0, 0, 2]].sum(1))),
+    "bands folded into time": Case(lambda: Net(folded_bands, gru=gru(), mix=nn.Linear(2, 3))),
+    "windows by index": Case(plain(windows_by_index), delay=1),
+    "all but the last": Case(
+        plain(lambda y: y * (torch.arange(y.size(1)) < y.size(1) - 2)[:, None]), delay=2
+    ),
     "running mean": Case(plain(lambda y: y - y.cumsum(1) / torch.arange(1, y.size(1) + 1)[:, None])),
     "running peak": Case(plain(lambda y: y.cummax(1).values + y.logcumsumexp(1) + y.cos().cumprod(1))),
     "moving average": Case(plain(lambda y: on_channels(nn.AvgPool1d(4, 1), F.pad(y, (0, 0, 3, 0))))),
     "max pool": Case(plain(lambda y: on_channels(nn.MaxPool1d(3, 2, 1), y)), delay=1),
     "upsampled": Case(plain(lambda y: on_channels(nn.Upsample(scale_factor=3), y))),
     "interpolated": Case(
-        plain(lambda y: on_channels(nn.Upsample(scale_factor=2, mode="linear"), y)), delay=1
+        plain(lambda y: on_channels(nn.Upsample(scale_factor=2, mode="linear"), y)), delay=2
     ),
     "stacked frames": Case(lambda: Net(stacked_frames, gru=gru(3 * C)), shortest=3),
     "two rates": Case(

@@ -2,28 +2,31 @@
 
 from __future__ import annotations
 
+import contextlib
+import functools
+import itertools
 import math
 from collections.abc import Sequence
 from typing import TypeAlias
 
+import numpy as np
+
 from .. import build, ops
 from ..graph import Node, Plan, body_of, ordered, with_bodies
-from ..sizes import Dim, Real, Shape
+from ..sizes import Dim, Real, Shape, symbol
 from . import tracks
 from .lengths import Length, Lengths, NotCausal
+from .patterns import SETTLED_HOPS
 from .recurrences import NEUTRAL, Turn, recur, running_total, running_totals
-from .step import ALWAYS, Span, StepBuilder, ceil_div
+from .step import ALWAYS, Span, StepBuilder, ceil_div, rows_at
 from .tracks import Reading, Still, Track, common_block, for_each_position
 
 Value: TypeAlias = Track | Still
+_FOLDED = "it reshapes the time axis together with an axis before it"
 
 
 def _replaced(items: Sequence[Dim], axis: int, item: Dim) -> Shape:
     return (*items[:axis], item, *items[axis + 1 :])
-
-
-def _base(node: Node) -> Node:
-    return node.inputs[0] if node.op == "view" else node
 
 
 def frame_shape(node: Node, lengths: Lengths) -> tuple[int, ...]:
@@ -32,13 +35,16 @@ def frame_shape(node: Node, lengths: Lengths) -> tuple[int, ...]:
 
 
 class Derivation:
-    def __init__(self, lengths: Lengths, step: StepBuilder, inputs: Sequence[Node]) -> None:
+    def __init__(self, lengths: Lengths, step: StepBuilder) -> None:
         self._lengths, self._step = lengths, step
         self._values: dict[Node, Value] = {}
         self._results: dict[Node, list[Value]] = {}  # of each scan
         self.refused: dict[Node, NotCausal] = {}  # which matters only once something reads the node
         self.guards: list[tuple[Still, str]] = []  # what must not be 0 in loops, and why
-        signal, offset = lengths.of(next(d for x in inputs for d in x.shape if not isinstance(d, int))), 0
+
+    def take_inputs(self, inputs: Sequence[Node]) -> None:
+        lengths, step = self._lengths, self._step
+        signal, offset = lengths.of(symbol(0)), 0
         for node in inputs:
             shape = frame_shape(node, lengths)
             columns = build.narrow(step.frames, 1, offset, math.prod(shape))
@@ -59,12 +65,21 @@ class Derivation:
                 else:
                     self._values[node] = self._value(node)
             except NotCausal as error:
-                self.refused[node] = error
+                if (repeating := self._repeating(node)) is not None:
+                    self._values[node] = repeating
+                else:
+                    self.refused[node] = error
 
-    def __getitem__(self, node: Node) -> Value:
+    def _maybe_folded(self, node: Node) -> Value:
         if node in self.refused:
             raise self.refused[node]
         return self._values[node]
+
+    def __getitem__(self, node: Node) -> Value:
+        value = self._maybe_folded(node)
+        if isinstance(value, Track) and value.folds > 1:
+            raise NotCausal(_FOLDED)
+        return value
 
     def _still(self, node: Node) -> Still:
         value = self[node]
@@ -105,8 +120,12 @@ class Derivation:
             return self._results[node.inputs[0]][node["index"]]
         if node.op == "reduce" and node.inputs[0].op == "reshape" and not node.rank and node["fn"] in NEUTRAL:
             return self._reduce_all(node, node.inputs[0].inputs[0])
-        operands = [self[x] for x in node.inputs]
         time = self._lengths.time_axis(node)
+        if node.op == "concat" and node["axis"] == time:
+            return self._concat(node)
+        if node.op == "gather" and self._lengths.time_axis(node.inputs[0]) == 0:
+            return self._resampled(node)
+        operands = [*map(self._maybe_folded, node.inputs)]
         if node.op == "size":
             return self._size(node["dim"])
         if node.op == "view":
@@ -125,8 +144,6 @@ class Derivation:
                 return self._reduce(node.inputs[0], node["fn"])
         elif node.op == "reshape":
             return self._reshape(node)
-        elif node.op == "concat" and node["axis"] == time:
-            return self._concat(node)
         elif node.op == "cumulative" and time == node.rank - 1:
             return self._cumulative(node)
         elif node.op == "convolution" and time >= node.rank - 3:
@@ -150,35 +167,97 @@ class Derivation:
         return Still(self._step.size_so_far(length), readings=frozenset([signal]))
 
     def _is_by_position(self, node: Node, time: int) -> bool:
-        core_axes, table = node.definition.core_axes, node.definition.table
-        if table is not None and isinstance(self[node.inputs[table]], Track):
-            return False
+        core_axes = node.definition.core_axes
         if node.op == "matmul" and time >= node.rank - 2:  # the rows of one operand, or the other's columns
-            return sum(isinstance(self[x], Track) for x in node.inputs) == 1
+            return sum(isinstance(self._maybe_folded(x), Track) for x in node.inputs) == 1
         return core_axes is not None and time < node.rank - core_axes
 
     def _by_position(self, node: Node, time: int) -> Track:
-        operands = [self[x] for x in node.inputs]
-        span = common_block(self._step, self._length(node), operands, ALWAYS)
+        operands, length = [*map(self._maybe_folded, node.inputs)], self._length(node)
+        sequences = [x for x in operands if isinstance(x, Track)]
+        for value in operands:
+            if isinstance(value, Still):
+                for_each_position(value)
+        folds = max(x.folds for x in sequences)
+        if any(x.folds not in (0, folds) for x in sequences):
+            raise NotCausal(_FOLDED)
+
+        @functools.cache
+        def window(first: int, count: Dim) -> Node:
+            return self._at_positions(node, time, operands, Span(length, first, count))
+
+        lag = max(x.lag for x in sequences)
+        if folds > 1 or (lag == ALWAYS and not node.weights):
+            tracks.require_one_rate(length, sequences)
+            return Track(length, lag, window, max(x.ready for x in operands), folds)
+        span = common_block(self._step, length, operands, ALWAYS)
+        return tracks.computed(self._step, node, span, window(span.first, span.count))
+
+    def _at_positions(self, node: Node, time: int, operands: list[Value], span: Span) -> Node:
         # Rewrites know an operation best without an axis of size 1.
         drops_axis = span.count == 1 and node.op != "matmul"
         inputs = []
         for source, value in zip(node.inputs, operands):
             if isinstance(value, Still):
-                inputs.append(for_each_position(value).node)
+                inputs.append(value.node)
                 continue
-            block = self._step.blanked(value.at(span), span, 0) if node.op == "gather" else value.at(span)
+            block = value.at(span)
+            if node.op == "gather" and source is node.inputs[1]:
+                block = self._step.blanked(self._track(source).at(span), span, 0)
             inputs.append(build.select(block, 0, 0) if drops_axis else self._in_place(source, block))
         if not drops_axis:
-            result = ops.construct(node.op, inputs, self._shape(node, span.count), node.attrs)
-            return self._computed(node, span, result)
+            return build.move(
+                ops.construct(node.op, inputs, self._shape(node, span.count), node.attrs), time, 0
+            )
         attrs = {"axis": node["axis"] - (node["axis"] > time)} if node.op == "concat" else node.attrs
-        result = ops.construct(node.op, inputs, frame_shape(node, self._lengths), attrs)
-        return tracks.computed(self._step, node, span, build.unsqueeze(result, 0))
+        return build.unsqueeze(ops.construct(node.op, inputs, frame_shape(node, self._lengths), attrs), 0)
+
+    def _pattern_at(self, node: Node, span: Span) -> tuple[Node, Node]:
+        """The node at these positions, or at like ones of a younger stream; and that stream's step."""
+        step = self._step.no_older_than(SETTLED_HOPS + 1 + max(ceil_div(-span.first, span.length.rate), 0))
+        derivation = _KnowingTheEnd(self._lengths, step)
+        derivation.derive([node])
+        track = derivation._track(node)
+        if track.lag != ALWAYS:
+            raise NotCausal("it computes with the length of the whole signal")
+        return track.at(span), step.number
+
+    def _repeating(self, node: Node) -> Track | None:
+        """A sequence that needs the signal's length only near its end."""
+        with contextlib.suppress(NotCausal):
+            if pattern := self._lengths.pattern(node, 0):
+                length = self._length(node)
+                lag = self._step.certain_lag(length) + pattern.margin
+                self._pattern_at(node, Span(length, -lag, 1))
+                return Track(length, lag, lambda *place: self._pattern_at(node, Span(length, *place))[0])
+        return None
+
+    def _resampled(self, node: Node) -> Track:
+        """A gather of positions that keep pace with the present one, as in an interpolation."""
+        source, index = self._track(node.inputs[0]), node.inputs[1]
+        if not (pattern := self._lengths.pattern(index, source.length.rate)):
+            raise NotCausal("which positions it reads depends on the signal or on its whole length")
+        length, pace = self._length(node), source.length.rate
+
+        def reach(lag: int, bounds: np.ndarray) -> np.ndarray:
+            hops, phases = np.divmod(np.arange(-lag, length.rate - lag), length.rate)
+            return np.asarray(hops * pace + bounds[phases], np.int64)
+
+        lags = itertools.count(self._step.certain_lag(length) + pattern.margin)
+        lag = next(lag for lag in lags if reach(lag, pattern.highest).max() < pace - source.lag)
+        span = common_block(self._step, length, [Track(length, lag, source.window, source.ready)], ALWAYS)
+        low, high = (
+            int(reach(-span.first, pattern.lowest).min()),
+            int(reach(-span.first, pattern.highest).max()),
+        )
+        places, number = self._pattern_at(index, span)
+        places = build.apply("sub", places, build.apply("add", build.apply("mul", number, pace), low))
+        table = source.window(low, pace * (self._step.steps - 1) + high - low + 1)
+        return tracks.computed(self._step, node, span, rows_at(table, places))
 
     def _view(self, node: Node, sizes: Shape) -> Value:
         """`sizes` stands in for the node's shape."""
-        lengths, source, axes = self._lengths, self[node.inputs[0]], node["axes"]
+        lengths, source, axes = self._lengths, self._maybe_folded(node.inputs[0]), node["axes"]
         shape = [lengths.fixed(dim) for dim in sizes]
         time = shape.index(None) if None in shape else None
         along, stride = ops.BROADCAST if time is None else axes[time]
@@ -200,6 +279,10 @@ class Derivation:
             result = ops.view(x, tuple(count if n is None else n for n in shape), corner, axes)
             return result if time is None else build.move(result, time, 0)
 
+        if isinstance(source, Track) and source.folds > 1:
+            is_whole = time is not None and node.shape[time] == node.inputs[0].shape[axis]
+            if not is_whole or (along, stride, low, high) != (axis, 1, 0, 0):
+                raise NotCausal(_FOLDED)
         if along < 0:
             if isinstance(source, Track):
                 source, origin = self._fixed_positions(node, sizes, source, low, high), -low
@@ -234,23 +317,33 @@ class Derivation:
 
     def _reshape(self, node: Node) -> Track:
         (x,), length = node.inputs, self._length(node)
-        source, shapes = self._track(x), [self._shape(each, 1) for each in (x, node)]
-        before, after = (
-            math.prod(ops.concrete(shape[self._time(each) :], ())) for each, shape in zip((x, node), shapes)
-        )
-        if source.length.rate * before != length.rate * after:
-            raise NotCausal("it reshapes the time axis together with an axis before it")
+        source = self._maybe_folded(x)
+        assert isinstance(source, Track)
+        (outer, before), (new_outer, after) = map(self._around_time, (x, node))
+        old_folds = max(source.folds, 1)
+        folds, remainder = divmod(outer * old_folds, new_outer)
+        if remainder or length.rate % folds:
+            raise NotCausal("it reshapes the time axis into an axis before it")
         # Both blocks must begin at the same element.
-        lag = -common_block(self._step, source.length, [source], ALWAYS).first
-        grain = after // math.gcd(before, after)
-        lag = ceil_div(lag, grain) * grain
-        block, span = (
-            source.at(self._step.block(source.length, lag)),
-            self._step.block(length, lag * before // after),
-        )
-        return self._computed(
-            node, span, build.reshape(self._in_place(x, block), self._shape(node, span.count))
-        )
+        common = math.lcm(before, after)
+        old_grain, grain = common // before * old_folds, common // after * folds
+
+        def window(first: int, count: Dim) -> Node:
+            if first % grain or count // grain * grain != count:
+                raise NotCausal(_FOLDED)
+            block = self._in_place(x, source.window(first // grain * old_grain, count // grain * old_grain))
+            return build.move(build.reshape(block, self._shape(node, count)), self._time(node), 0)
+
+        lag = ceil_div(-common_block(self._step, source.length, [source], ALWAYS).first, old_grain) * grain
+        if folds > 1:
+            return Track(length, lag, window, folds=folds)
+        span = self._step.block(length, lag)
+        return tracks.computed(self._step, node, span, window(span.first, span.count))
+
+    def _around_time(self, node: Node) -> tuple[int, int]:
+        """The number of elements that its axes before the time axis span, and those after it."""
+        shape, time = ops.concrete(self._shape(node), ()), self._time(node)
+        return math.prod(shape[:time]), math.prod(shape[time + 1 :])
 
     def _concat(self, node: Node) -> Track:
         axis, lengths = node["axis"], self._lengths
@@ -266,8 +359,6 @@ class Derivation:
                 part = self._view(x, _replaced(x.shape, axis, 1)) if is_filler else self[x]
                 if not isinstance(part, Still):
                     raise NotCausal("its padding depends on where the signal ends")
-                if _base(x) is not _base(sequence):  # the signal's own last positions are there in time
-                    for_each_position(part)
                 part = Still.of(build.move(part.node, axis, 0), [part])
                 if k < growing[0]:
                     left.append(part)
@@ -375,6 +466,18 @@ class Derivation:
         return [*summaries[: len(loop.updates)], *stacked, self._size(loop.length)]
 
 
+class _KnowingTheEnd(Derivation):
+    """For the nodes of a pattern, whose sizes stand for where the signal ends."""
+
+    def _size(self, dim: Dim | Real) -> Still:
+        if isinstance(dim, Real) or self._lengths.fixed(dim) is not None:
+            return super()._size(dim)
+        return Still(self._step.final_size(self._lengths.of(dim)))
+
+    def _repeating(self, node: Node) -> None:
+        return None
+
+
 def input_width(plan: Plan, lengths: Lengths) -> int:
     return sum(math.prod(frame_shape(x, lengths)) for x in plan.inputs)
 
@@ -383,6 +486,7 @@ def refusals(plan: Plan) -> dict[Node, NotCausal]:
     """Why each output that cannot be computed frame by frame cannot."""
     lengths = Lengths(plan)
     step = StepBuilder(lengths.hop, 0, input_width(plan, lengths), True, 1, {})
-    derivation = Derivation(lengths, step, plan.inputs)
+    derivation = Derivation(lengths, step)
+    derivation.take_inputs(plan.inputs)
     derivation.derive(plan.outputs)
     return {x: derivation.refused[x] for x in plan.outputs if x in derivation.refused}

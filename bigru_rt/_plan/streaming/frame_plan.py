@@ -89,7 +89,8 @@ class _Form:
     """One kind of step, before it is optimised."""
 
     def __init__(self, whole: Plan, lengths: Lengths, step: StepBuilder) -> None:
-        self.step, derivation = step, Derivation(lengths, step, whole.inputs)
+        self.step, derivation = step, Derivation(lengths, step)
+        derivation.take_inputs(whole.inputs)
         guards = [guard for guard in whole.effects if not is_about_sizes(guard)]
         derivation.derive([*whole.outputs, *(guard.inputs[0] for guard in guards)])
         outputs = [derivation[x] for x in whole.outputs]

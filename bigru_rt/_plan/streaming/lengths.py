@@ -13,6 +13,7 @@ from .. import ops
 from ..evaluate import GuardError, evaluate_nodes
 from ..graph import Node, Plan, ordered
 from ..sizes import Dim, Number, Real, Size, evaluate, evaluate_real
+from .patterns import Pattern, needs_no_input, pattern_of
 
 _LONGEST_HOP = 2**16
 _LONG = 2**24  # frames; no size changes its ways beyond this
@@ -131,6 +132,7 @@ class Lengths:
         # Sizes are measured here, where slices no longer meet the ends of a short signal.
         self._usual = int(min(self.longest + 1, _LONG) // self.hop - 1) * self.hop
         self._known: dict[Dim, Length] = {}
+        self.pattern = functools.cache(self._pattern)
 
     def _longest(self, holds: Callable[[int], bool], reason: str) -> float:
         trials = sorted({self.hop * (2**k + more) for k in range(_DOUBLINGS) for more in (0, 1)})
@@ -165,6 +167,13 @@ class Lengths:
         if len(axes) > 1:
             raise NotCausal("it relates every position to every other, as attention does")
         return axes[0] if axes else None
+
+    def _pattern(self, node: Node, increase: int) -> Pattern | None:
+        """For a node that repeats with every hop, but for this increase."""
+        time = self.time_axis(node)
+        if time is None or not (rate := self.of(node.shape[time]).rate) or not needs_no_input(node):
+            return None
+        return pattern_of(node, time, self.hop, rate, increase)
 
     def shortest(self) -> int:
         """The fewest frames for which the sizes that were asked for are as `of` says."""

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 from collections.abc import Hashable
 from dataclasses import dataclass
 
@@ -83,6 +84,17 @@ class StepBuilder:
         taken = ops.size(self.hop * self.steps - self.lead)
         own = self._size(length, build.apply("min", taken, self.remaining) if self.is_edge else taken)
         return build.apply("add", build.apply("mul", self.number, length.rate), own)
+
+    def final_size(self, length: Length) -> Node:
+        """The size once the signal has ended, and until then a size that is far off."""
+        rest = self._size(length, self.remaining)
+        return build.apply("add", build.apply("mul", self.number, length.rate), rest)
+
+    def no_older_than(self, number: int) -> StepBuilder:
+        """For what repeats with every step, which float32 could not compute at an old stream's positions."""
+        younger = copy.copy(self)
+        younger.number = build.apply("min", self.number, number)
+        return younger
 
     def beyond(self, span: Span, end: Length) -> Node:
         """How far each position lies past a place that moves with the signal's end. For edge steps."""

@@ -51,6 +51,9 @@ class Track:
         [int, Dim], Node
     ]  # from a span's `first` and `count`, its values with the positions first
     ready: int = ALWAYS  # the first step in which the padding before it is known
+    # If not 1, its axis is so many sequences one after another, and so is each window of it. Its windows must
+    # then begin and end with a step. 0 where all positions are alike, so that any order will do.
+    folds: int = 1
 
     def at(self, span: Span) -> Node:
         return self.window(span.first, span.count)
@@ -62,10 +65,14 @@ def for_each_position(value: Still) -> Still:
     return value
 
 
-def common_block(step: StepBuilder, length: Length, operands: Sequence[Track | Still], least: int) -> Span:
-    """The latest positions at which all the operands can be had."""
+def require_one_rate(length: Length, operands: Sequence[Track | Still]) -> None:
     if any(isinstance(x, Track) and x.length.rate != length.rate for x in operands):
         raise NotCausal("it combines sequences that grow at different rates")
+
+
+def common_block(step: StepBuilder, length: Length, operands: Sequence[Track | Still], least: int) -> Span:
+    """The latest positions at which all the operands can be had."""
+    require_one_rate(length, operands)
     lags = [x.lag for x in operands if isinstance(x, Track)] + [x.ready * length.rate for x in operands]
     lag = max([least, *lags])
     return step.block(length, lag if lag > ALWAYS // 2**16 else step.certain_lag(length))
@@ -104,12 +111,12 @@ def sliding(
         return compute(source.window(first * stride + low, (count - 1) * stride + high - low + 1), count)
 
     lag = ALWAYS if source.lag == ALWAYS else ceil_div(high + source.lag + 1, stride) - 1
-    return Track(length, lag, window, source.ready)
+    return Track(length, lag, window, source.ready, max(source.folds, 1))
 
 
 def repeated(value: Still, length: Length) -> Track:
     node = for_each_position(value).node
-    return Track(length, ALWAYS, lambda _, count: build.expand(node, (count, *node.shape)), value.ready)
+    return Track(length, ALWAYS, lambda _, count: build.expand(node, (count, *node.shape)), value.ready, 0)
 
 
 def tabled(step: StepBuilder, table: Still, length: Length) -> Track:
@@ -153,7 +160,14 @@ def padded(
 
     lag = max(source.lag, step.certain_lag(source.length)) if right or source.lag == ALWAYS else source.lag
     parts = [*map(for_each_position, left), *(part for _, part in right)]
-    return Track(length, lag - shift, window, max([source.ready, *(x.ready for x in parts)]))
+    # What follows the end may describe the signal, which must then have been read to its end.
+    waits = [
+        (reading.steps(frames) - 1) * length.rate - begin.at(frames)
+        for begin, part in right
+        for reading in part.readings
+        for frames in range(step.hop)
+    ]
+    return Track(length, max([lag - shift, *waits]), window, max([source.ready, *(x.ready for x in parts)]))
 
 
 def first_positions(step: StepBuilder, source: Track, low: int, count: int) -> Still:
