@@ -51,7 +51,7 @@ class Ranking(NamedTuple):
 class Choice(NamedTuple):
     site: Site
     scores: Tensor  # of a draw, its weights
-    index: Tensor  # of one element; what is written to it is what the loop goes on with
+    chosen: Tensor  # an index of one element; what is written to it is what the loop goes on with
     ranking: Ranking | None = None  # which tokens the scores are for
 
     def over_vocabulary(self) -> np.ndarray:
@@ -242,7 +242,7 @@ class Search(_Watcher):
         if not same:
             self._planted[token] = scores.copy(), []
         self._planted[token][1].append(site)
-        choice.index.fill_(token)
+        choice.chosen.fill_(token)
 
     def consuming(self, table: Hashable, index: Any) -> None:
         if not self._calls and isinstance(index, Tensor):
@@ -277,13 +277,13 @@ class Driver(_Watcher):
             if len(self.scores) >= self._steps:
                 raise Enough
             if len(self.tokens) <= len(self.scores):
-                self.tokens.append(int(choice.index))
+                self.tokens.append(int(choice.chosen))
         self._was_consumed = False
-        choice.index.fill_(self.tokens[len(self.scores)])
+        choice.chosen.fill_(self.tokens[len(self.scores)])
         if choice.site.rule is Rule.FIRST_OF_SEVERAL:
             self._expected = self.tokens[len(self.scores)]
         if self._recorder:
-            self._recorder.feed(choice.index, len(self.scores) + 1)
+            self._recorder.feed(choice.chosen, len(self.scores) + 1)
 
     def consuming(self, table: Hashable, index: Any) -> None:
         if table not in self._cut.tables:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
 import numpy as np
@@ -12,9 +12,10 @@ from .._backends import native
 from .._backends.interface import Batch, Column, Decoded, Fault, Request, Session
 from .._backends.pytorch import Stepped, SteppedSession, Stepper, Want, sample
 from .._capture.probes import Row
+from .._capture.sandbox import ModelCopy
 from .._capture.user_model import Cursor, Decoder, ForwardPass, StartAndStep, UserModel
 from .._exit import pause_if_exiting
-from .._nests import leaves
+from .._nests import leaves, map_nest
 from .._oom import is_out_of_memory, raise_if_host_memory
 from .._signature import OutputSpec, Signature
 from .hosted import HostedDecoder
@@ -45,6 +46,8 @@ class Replay:
         self.independence = RowIndependence()
         self._outputs = dict(leaves(signature.outputs, "result", objects=True))
         self._specs = [leaf for leaf in self._outputs.values() if isinstance(leaf, OutputSpec)]
+        self._dtypes = [x.dtype for x in example]
+        self._is_plain = all(x.is_cpu for x in example) and not any(spec.adds_axis for spec in self._specs)
         self._hosted: HostedDecoder | None = None
 
     def weights(self, version: int) -> list[torch.Tensor]:
@@ -65,13 +68,16 @@ class Replay:
     def may_share(self, batch: Batch) -> bool:
         return self.independence.allows(batch) and not self.has_keys(batch)
 
-    def alone(self, run: Callable[[Row, torch.Tensor | None], T], batch: Batch, row: int) -> T:
-        def name() -> str:
-            inputs = " and ".join(spec.name for spec in self.signature.inputs)
-            return f"row {batch.number(row)} of {inputs or 'the batch'}"
+    def _name_of_row(self, number: int) -> str:
+        return f"row {number} of {' and '.join(spec.name for spec in self.signature.inputs) or 'the batch'}"
 
+    def alone(self, run: Callable[[Row, torch.Tensor | None], T], batch: Batch, row: int) -> T:
         key = torch.tensor(batch.columns[-1][row]) if self.has_keys(batch) else None
-        return _blamed(lambda: run(self.inputs(batch, row), key), name, batch.misfit)
+        return _blamed(
+            lambda: run(self.inputs(batch, row), key),
+            lambda: self._name_of_row(batch.number(row)),
+            batch.misfit,
+        )
 
     def prefill(self, batch: Batch) -> Session:
         stepper = ReplayStepper(self, batch)
@@ -97,6 +103,29 @@ class Replay:
             pieces.append((place, decoded))
         return Decoded.joined(len(batch), pieces, request)
 
+    def takes_as_given(self, inputs: Sequence[Any]) -> bool:
+        """Whether the model's result for one row of these is already what `Forward` would make of it."""
+        for given, dtype in zip(inputs, self._dtypes):
+            if type(given) is not torch.Tensor or given.dtype is not dtype or not given.is_cpu:
+                return False
+        return self._is_plain
+
+    def forward_as_given(self, inputs: Sequence[torch.Tensor]) -> Any:
+        """A small model takes less time than the way through NumPy and back."""
+
+        def call(model: ModelCopy) -> Any:
+            result = model.functions[0](*[x.clone(memory_format=torch.contiguous_format) for x in inputs])
+            if isinstance(result, torch.Tensor):
+                return result.clone()  # it may be a weight, or state that is about to be put back
+            return map_nest(
+                result, lambda x: x.clone() if isinstance(x, torch.Tensor) else x, {}, objects=True
+            )
+
+        result = _blamed(lambda: self.user_model.sandbox.run(call), lambda: self._name_of_row(0))
+        if not (isinstance(result, torch.Tensor) and isinstance(self.signature.outputs, OutputSpec)):
+            self._tensors(result)
+        return result
+
     def forward(self, batch: Batch) -> list[Column]:
         assert isinstance(self.user_model, ForwardPass)
         call = self.user_model.call
@@ -120,20 +149,23 @@ class Replay:
                 return [*outputs]
         return [list(column) for column in zip(*map(alone, range(len(batch))))]
 
-    def _arrays(self, result: Any) -> list[np.ndarray]:
+    def _tensors(self, result: Any) -> list[torch.Tensor]:
         found = dict(leaves(result, "result", objects=True))
         differing = [*(found.keys() ^ self._outputs.keys())]
-        arrays = []
+        tensors = []
         for path, value in () if differing else found.items():
             expected = self._outputs[path]
             if isinstance(value, torch.Tensor) and isinstance(expected, OutputSpec):
-                tensor = value.float() if value.dtype == torch.bfloat16 else value
-                arrays.append(tensor.numpy(force=True).copy())
+                tensors.append(value)
             elif repr(value) != repr(expected):
                 differing.append(path)
         if differing:
             raise ValueError(f"{min(differing)} differs from the example's, and only tensors may")
-        return arrays
+        return tensors
+
+    def _arrays(self, result: Any) -> list[np.ndarray]:
+        tensors = (x.float() if x.dtype == torch.bfloat16 else x for x in self._tensors(result))
+        return [tensor.numpy(force=True).copy() for tensor in tensors]
 
 
 def _by_row(output: np.ndarray, spec: OutputSpec, rows: int) -> np.ndarray:

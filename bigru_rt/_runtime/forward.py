@@ -107,6 +107,10 @@ class Forward(Compiled):
         """
         model = self._model
         batch, device = model.read(inputs)
+        if model.plan is None and seed is None and len(batch.symbols) == 1 and not batch.misfit:
+            replay = model.engine.replay
+            if inputs and replay is not None and replay.takes_as_given(inputs):
+                return replay.forward_as_given(inputs)
         return forward(model, model.seeded(batch, seed), device)
 
     def warm_up(self, *inputs: Any) -> None:

@@ -90,10 +90,10 @@ class InputReader:
     def _is_batch_first(self, values: Sequence[Any]) -> bool:
         """A one-layer h0, which the model has as [1, rows, hidden], may be given as [rows, 1, hidden]."""
         given = [(self._specs[k], values[k]) for k in self._moved]
-        if any(getattr(x, "shape", ())[spec.batch_axis : spec.batch_axis + 1] > (1,) for spec, x in given):
+        shapes = [(spec, (len(x),) if isinstance(x, (list, tuple)) else np.shape(x)) for spec, x in given]
+        if any(shape[spec.batch_axis : spec.batch_axis + 1] > (1,) for spec, shape in shapes):
             return False
-        sized = [(spec, x) for spec, x in given if isinstance(x, (list, tuple)) or getattr(x, "shape", ())]
-        return any(spec.shape[0] == 1 and len(x) > 1 for spec, x in sized)
+        return any(spec.shape[0] == 1 and shape[:1] > (1,) for spec, shape in shapes)
 
     def _with_rows_first(self, values: Sequence[Any], is_batch_first: bool) -> list[Any]:
         columns = list(values)

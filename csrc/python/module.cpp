@@ -105,6 +105,26 @@ std::uint64_t fingerprint_arrays(std::vector<py::array> arrays, int threads) {
   return with_pool(threads, [&](ThreadPool& pool) { return fingerprint(pool, contents); });
 }
 
+// Whether the containers hold these very objects, in order. Each is followed by the container itself.
+bool holds_items(const py::list& containers, const py::list& items) {
+  Py_ssize_t place = 0;
+  const auto is_next = [&](PyObject* item) {
+    return place < PyList_GET_SIZE(items.ptr()) && PyList_GET_ITEM(items.ptr(), place++) == item;
+  };
+  for (const py::handle container : containers) {
+    if (PyDict_Check(container.ptr())) {
+      PyObject *key, *value;
+      for (Py_ssize_t at = 0; PyDict_Next(container.ptr(), &at, &key, &value);)
+        if (!is_next(key) || !is_next(value)) return false;
+    } else {
+      for (const py::handle item : container)
+        if (!is_next(item.ptr())) return false;
+    }
+    if (!is_next(container.ptr())) return false;
+  }
+  return true;
+}
+
 std::pair<double, double> limits(const std::string& instruction_set, int threads, Index working_set) {
   require(working_set <= Index{1} << 40, "the working set is too large");
   const auto [gigaflops, gigabytes] = with_pool(threads, [&](ThreadPool& pool) {
@@ -179,6 +199,7 @@ PYBIND11_MODULE(_native, module) {
   module.def("parse_settings", parse_settings);
   module.def("sample", sample_logits);
   module.def("fingerprint", fingerprint_arrays);
+  module.def("holds_items", holds_items);
   module.def("measure_limits", limits);
   module.def("instruction_sets", instruction_sets);
   // `os.environ` takes over a microsecond to miss a name, which is a tenth of a call of `sample`.

@@ -11,6 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from ..._backends import native
 from ..._nests import is_container
 from .survey import Survey, contents_of
 
@@ -31,8 +32,22 @@ def _memory_of(tensor: Tensor) -> np.ndarray:
     return tensor.detach().view(integers).numpy()
 
 
-def _views_of(container: Any) -> tuple[Any, ...]:
-    return (dict.keys(container), dict.values(container)) if isinstance(container, dict) else (container,)
+def _items_of(containers: list[Any]) -> list[Any]:
+    items: list[Any] = []
+    for container in containers:
+        items += itertools.chain(*dict.items(container)) if isinstance(container, dict) else container
+        items.append(container)
+    return items
+
+
+def _are_same(first: list[Any], second: list[Any]) -> bool:
+    return len(first) == len(second) and all(map(operator.is_, first, second))
+
+
+def _holds_items(containers: list[Any], items: list[Any]) -> bool:
+    if native.unavailable_reason():
+        return _are_same(_items_of(containers), items)
+    return native.extension().holds_items(containers, items)
 
 
 class Snapshot:
@@ -50,9 +65,9 @@ class Snapshot:
         whole_tables: bool = False,
     ) -> None:
         self._cells = [cell for _, cell in survey.cells.values()]
-        self._containers, self._scripted = survey.containers, list(survey.scripted.values())
-        compared = [x for x in survey.containers if whole_tables or is_container(x)]
-        self._views = [view for container in compared for view in _views_of(container)]
+        self._scripted = list(survey.scripted.values())
+        self._containers = [x for x in survey.containers if whole_tables or is_container(x)]
+        self._tables = [x for x in survey.containers if not (whole_tables or is_container(x))]
         self._getters: list[Callable[[str], Any]] = []  # in step with `_names`
         self._names: list[str] = []
         for kind in survey.classes:
@@ -61,7 +76,7 @@ class Snapshot:
             self._names += names
         for namespace in survey.namespaces.values():
             if namespace.names is None and not namespace.skipped:
-                self._views.append(namespace.attributes.values())
+                self._containers.append(namespace.attributes)
                 continue
             names = list(namespace.read())
             self._getters += [namespace.attributes.get] * len(names)
@@ -71,28 +86,27 @@ class Snapshot:
         on_cpu = (tensor for tensor in self._tensors if tensor.is_cpu and not tensor.is_complex())
         arrays = [*map(_memory_of, on_cpu), *(array for array in survey.arrays if array.dtype != object)]
         self._samples = [_sample(array) for array in arrays]
+        self._items = _items_of(self._containers)
         self._objects, self._numbers = self._objects_now(), self._numbers_now()
 
     def _objects_now(self) -> list[Any]:
         return [
-            *itertools.chain.from_iterable(self._views),
             *itertools.chain.from_iterable(map(contents_of, self._cells)),
             *map(operator.call, self._getters, self._names),
         ]
 
     def _numbers_now(self) -> list[Any]:
         return [
-            *map(len, self._containers),
+            *map(len, self._tables),
             *map(_version, self._versioned),
             *map(Tensor.data_ptr, self._tensors),
             *map(np.ndarray.tobytes, self._samples),
         ]
 
     def holds(self) -> bool:
-        objects = self._objects_now()
         return (
-            len(objects) == len(self._objects)
-            and all(map(operator.is_, objects, self._objects))
+            _holds_items(self._containers, self._items)
+            and _are_same(self._objects_now(), self._objects)
             and self._numbers_now() == self._numbers
             and not any(state.changed() for state in self._scripted)
         )
