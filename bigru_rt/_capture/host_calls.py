@@ -72,6 +72,17 @@ class HostCall:
         )
         return same and all(x.is_cpu for x in results) and torch.equal(generator, torch.get_rng_state())
 
+    def shapes_follow_values(
+        self, arrays: Sequence[np.ndarray], symbols: Sequence[int], results: Sequence[Tensor]
+    ) -> bool:
+        """Whether operands that are all 0 or all 1 give results of other shapes."""
+        shapes = [to_array(x).shape for x in results]
+        for filled in (np.zeros_like, np.ones_like):
+            with contextlib.suppress(Exception):  # the call need not take such values
+                if [x.shape for x in self.results([*map(filled, arrays)], symbols)] != shapes:
+                    return True
+        return False
+
 
 @dataclass(frozen=True, eq=False)
 class _Packed:

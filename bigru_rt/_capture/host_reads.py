@@ -15,9 +15,9 @@ from .numbers import ON_VALUE, escaped, traced
 from .python.arrays import TracedArray
 from .trace import Trace, user_frame
 
-_OF_SIZES = {"size", "shape", "numel", "nelement", "__len__", "stride"}
+OF_SIZES = {"size", "shape", "numel", "nelement", "__len__", "stride", "nbytes", "untyped_storage"}
 _AS_PLAIN_NUMBER = {"__int__", "__index__", "__float__"}
-NAMES = {"item", "tolist", "numpy", "__array__", "__bool__", *_AS_PLAIN_NUMBER, *_OF_SIZES}
+NAMES = {"item", "tolist", "numpy", "__array__", "__bool__", *_AS_PLAIN_NUMBER, *OF_SIZES}
 _LONGEST_TRACED_LIST = 512
 
 
@@ -56,7 +56,7 @@ def _read_size(trace: Trace, name: str, node: Node, result: Any, args: Any, kwar
 
 def read(trace: Trace, name: str, node: Node, result: Any, args: Any, kwargs: Any) -> Any:
     tensor, *args = args
-    if name in _OF_SIZES:
+    if name in OF_SIZES:
         shape = node.shape[: tensor.dim()]  # a complex tensor has one more axis in the plan
         return _read_size(trace, name, Node("hole", (), shape), result, args, kwargs)
     if trace.is_constant(node):

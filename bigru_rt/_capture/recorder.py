@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import functools
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -18,9 +17,10 @@ from .._plan.sizes import Real
 from . import exactness, host_calls, host_reads, noise
 from .aliases import Alias, Aliases, is_lens, storage_of, unsupported
 from .arguments import map_arguments, name_of, to_array, unwatched
+from .guessed_shapes import GuessedShapes
 from .hidden_calls import HiddenCalls
 from .host_calls import HostCall, Operand, tensors_in
-from .numbers import Traced, as_node, plain, source_of
+from .numbers import Traced, as_node, escaped, plain, source_of
 from .python.arrays import TracedArray
 from .rules import COMPLEX_RULES, RULES, Call, Index, call
 from .rules.arithmetic import converted
@@ -34,9 +34,10 @@ _RENAMED = {"axis": "dim", "keepdims": "keepdim"}
 _AUGMENTED = {
     f"__i{op}__": f"__{op}__" for op in "add sub mul div truediv floordiv mod pow and or xor".split()
 }
+_AT_ANY_SIZE = ("Dimension out of range", "view size is not compatible")  # errors of rank and of layout
 _RELABELS = {"squeeze", "unsqueeze", "t", "transpose", "swapaxes", "detach", "requires_grad"}  # in place
 _ABOUT_NO_VALUE = {"dim", "ndimension", "is_floating_point", "is_complex", "is_contiguous", "element_size",
-                   "data_ptr", "storage_offset", "get_device", "untyped_storage", "is_inference",
+                   "data_ptr", "storage_offset", "get_device", "is_inference",
                    "type", "__repr__", "__format__", "__hash__", "is_shared", "is_pinned", "is_signed",
                    "_has_compatible_shallow_copy_type", "cudnn_is_acceptable", "result_type",
                    "_cudnn_rnn_flatten_weight"}  # fmt: skip
@@ -58,6 +59,7 @@ class Recorder(TorchFunctionMode):
         self._noise = noise.keyed(noise_key)
         self.model, self.survey, self.trace = model, model.survey(), trace
         self.aliases = Aliases(trace, self.survey.tensors)
+        self._guessed = GuessedShapes(trace)
         # Such a model is run in float32 throughout. In any other, a narrow float is there to round.
         weights = (x for x in self.survey.tensors if isinstance(x, nn.Parameter))
         self._is_half = any(x.is_floating_point() and x.element_size() < 4 for x in weights)
@@ -122,7 +124,17 @@ class Recorder(TorchFunctionMode):
     def _call(self, function: Any, args: Any, kwargs: Any) -> Any:
         name = name_of(function)
         real_args, real_kwargs = map_arguments((args, kwargs), plain)
-        run = functools.partial(function, *real_args, **real_kwargs)
+
+        def run() -> Any:
+            try:
+                return function(*real_args, **real_kwargs)
+            except (IndexError, RuntimeError) as error:
+                self._note_error(error, args, kwargs)
+                raise
+
+        if name in host_reads.OF_SIZES or name.endswith(("_like", "_as")):
+            for tensor in tensors_in([args, kwargs]):
+                self._guessed.rely_on(self.node_of(tensor))
         if name in host_reads.NAMES and args and isinstance(args[0], Tensor):
             return host_reads.read(self.trace, name, self.node_of(args[0]), run(), real_args, real_kwargs)
         if name == "__set__":
@@ -136,6 +148,19 @@ class Recorder(TorchFunctionMode):
         if (is_property and name not in (*RULES, "imag", "mH", "H")) or (name in _ABOUT_NO_VALUE - {"type"}):
             return run()
         return self._operation(function, name, args, kwargs, run)
+
+    def _note_error(self, error: Exception, args: Any, kwargs: Any) -> None:
+        """The model may catch it and go on, which is a branch on whatever made the call fail."""
+        if any(words in str(error) for words in _AT_ANY_SIZE):
+            return
+        what = f"a caught {type(error).__name__}"
+        for tensor in tensors_in([args, kwargs]):
+            node = self.node_of(tensor)
+            if isinstance(error, IndexError) and tensor.dtype in (torch.int32, torch.int64):
+                self.trace.pin(node, tensor, what)
+            for dim in node.shape:
+                self.trace.assume_equal(dim, self.trace.value(dim), what)
+        map_arguments((args, kwargs), escaped)
 
     def _operation(self, function: Any, name: str, args: Any, kwargs: Any, run: Callable[[], Any]) -> Any:
         in_place = name in _AUGMENTED or (name.endswith("_") and not name.endswith("__"))
@@ -287,6 +312,8 @@ class Recorder(TorchFunctionMode):
             else:
                 shapes = host_calls.probe_shapes(self.trace, host, operands, arrays)
                 nodes = host_calls.host_nodes(host, operands, shapes, label)
+                if host.shapes_follow_values(arrays, self.trace.symbols, outputs):
+                    self._guessed.add(nodes)
             if [ops.concrete(x.shape, self.trace.symbols) for x in nodes] != [
                 to_array(x).shape for x in outputs
             ]:

@@ -40,7 +40,15 @@ def logged(x):
     return x * isinstance(x.size(1), int) * (type(x.size(1)) is int)
 
 
+def viewed_if_possible(x):
+    try:
+        return x.transpose(1, 2).view(1, -1)
+    except RuntimeError:
+        return x.transpose(1, 2).reshape(1, -1)
+
+
 FOLLOWED = {
+    "caught error of layout": viewed_if_possible,
     "round": lambda x: x[:, :: max(1, round(x.size(1) / 200))].mean(1),
     "float product": lambda x: x[:, : math.ceil(x.size(1) * 0.6)],
     "int of a product": lambda x: x[:, int(x.size(1) * 0.7) :],
@@ -72,7 +80,18 @@ def test_a_saved_model_follows_its_sizes(name, tmp_path):
         assert_close(loaded(x), model(x))
 
 
+def far_position(x):
+    try:
+        return x[:, 256]
+    except IndexError:
+        return x[:, -1]
+
+
 GUARDED = {
+    "caught error": far_position,
+    "bytes": lambda x: x * max(x.nbytes, 4000),
+    "count of distinct values": lambda x: x * max(len((x * 99).round().unique()), 300),
+    "shape of distinct values": lambda x: x * torch.ones_like((x * 99).round().unique()).sum().clamp(min=300),
     "list": lambda x: x * ([1] * 200 + [2] * 200)[x.size(1)],
     "dict": lambda x: x * {300: 2}.get(x.size(1), 1),
     "text": lambda x: x * max(len(f"{x.size(1)}!"), 3),
