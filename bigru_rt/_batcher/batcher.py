@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 import asyncio
-import atexit
 import concurrent.futures
 import copy
 import functools
 import os
+import sys
 import threading
 import weakref
 from collections.abc import Callable
@@ -98,6 +98,8 @@ class Batcher:
 
         A stream whose reader has fallen behind is not waited for, and can still be read to its end.
         """
+        if sys.is_finalizing():  # as in `Dispatcher.cancel`
+            return
         with self._lock:
             self._is_closed = True
         _close_all(self._dispatchers, cancel)
@@ -234,12 +236,6 @@ def _close_all(dispatchers: list[Dispatcher], cancel: bool = False) -> None:
 def _reset_in_child() -> None:
     for batcher in _open:
         batcher._reset()
-
-
-@atexit.register
-def _cancel_at_exit() -> None:
-    for batcher in list(_open):
-        _close_all(batcher._dispatchers, cancel=True)
 
 
 os.register_at_fork(after_in_child=_reset_in_child)

@@ -7,12 +7,16 @@ same fallback or error as a direct call.
 
 from __future__ import annotations
 
+import atexit
 import concurrent.futures
 import heapq
 import itertools
+import os
 import queue
+import sys
 import threading
 import time
+import weakref
 from collections import deque
 from collections.abc import Callable
 from typing import Any
@@ -24,6 +28,9 @@ from .metrics import BOUNDS, Metrics
 
 _DONE, _CANCELLED, _FAILED = range(3)  # the outcomes in `csrc/session/batcher.h`
 _LONGEST_SLEEP = 3600.0
+_dispatchers: weakref.WeakSet[Dispatcher] = (
+    weakref.WeakSet()
+)  # of this process; they may outlive their batchers
 
 
 class Dispatcher:
@@ -48,6 +55,7 @@ class Dispatcher:
         engine = self.placement and self.placement.engine
         self._batch = engine.batcher(max_rows, BOUNDS) if isinstance(engine, native.NativeEngine) else None
         self._workers = []
+        _dispatchers.add(self)
         try:
             if self._batch:
                 self._workers = [self._start(self._batch.run_batch), self._start(self._batch.run_long_starts)]
@@ -92,6 +100,8 @@ class Dispatcher:
             self._queue_for_turn(job)
 
     def cancel(self, job_id: int) -> None:
+        if sys.is_finalizing():  # Python has stopped our threads, and one of them may hold the lock for good
+            return
         later: Callbacks = {}
         self._end(job_id, None, concurrent.futures.CancelledError(), later)
         run_later(later)
@@ -329,3 +339,12 @@ def _outcome(error: BaseException | None) -> str:
     if isinstance(error, concurrent.futures.CancelledError):
         return "cancelled"
     return "timed_out" if isinstance(error, TimeoutError) else "failed"
+
+
+@atexit.register
+def _cancel_at_exit() -> None:
+    for dispatcher in list(_dispatchers):
+        dispatcher.close(cancel=True)
+
+
+os.register_at_fork(after_in_child=_dispatchers.clear)

@@ -1,9 +1,11 @@
 """A batcher as a guest in a process. Each scenario runs in its own: `python test_process.py NAME MODEL`."""
 
 import asyncio
+import atexit
 import os
 import subprocess
 import sys
+import threading
 import time
 
 import numpy as np
@@ -38,6 +40,16 @@ def exit_while_busy(runtime):
     batcher.submit(SOURCE, **ENDLESS), batcher.submit(np.repeat(SOURCE, 99, 0), **ENDLESS)
     bigru_rt.Batcher(runtime).submit(SOURCE, **ENDLESS)
     time.sleep(0.05)
+
+
+def exit_while_a_thread_holds_the_lock(runtime):
+    """Python stops daemon threads wherever they are, and then runs finalisers."""
+    global stream
+    batcher, has_lock = bigru_rt.Batcher(runtime), threading.Event()
+    stream = batcher.stream(SOURCE, **ENDLESS)
+    atexit._run_exitfuncs()
+    threading.Thread(target=lambda: batcher._lock.acquire() and has_lock.set(), daemon=True).start()
+    has_lock.wait()
 
 
 def idle_threads_sleep(runtime):
@@ -80,7 +92,10 @@ def path(tmp_path_factory):
     return path
 
 
-@pytest.mark.parametrize("scenario", [fork, exit_while_busy, idle_threads_sleep, memory_is_flat])
+@pytest.mark.parametrize(
+    "scenario",
+    [fork, exit_while_busy, exit_while_a_thread_holds_the_lock, idle_threads_sleep, memory_is_flat],
+)
 def test_in_a_process_of_its_own(scenario, path):
     done = subprocess.run(
         [sys.executable, __file__, scenario.__name__, path], capture_output=True, timeout=300
