@@ -24,13 +24,9 @@ lint: $(VENV)/.dev
 		| xargs $(BIN)/clang-format --dry-run --Werror
 
 # Downloads nothing: it builds for the Python that already has torch, Triton, pybind11 and pytest.
+REPORT ?= build/gpu/report.txt
 gpu:
-	cmake -S . -B build/gpu -DBIGRU_CUDA=ON -DPython_EXECUTABLE="$$(command -v $(PYTHON))"
-	cmake --build build/gpu --parallel
-	rm -rf build/gpu/site && mkdir -p build/gpu/site && cp -RL bigru_rt build/gpu/site/
-	cp -R kernels build/gpu/site/bigru_rt/
-	cmake --install build/gpu --prefix build/gpu/site
-	PYTHONPATH=$(CURDIR)/build/gpu/site PYTHONSAFEPATH=1 $(PYTHON) tests/gpu/benchmark.py --test
+	$(PYTHON) tests/gpu/visit.py $(REPORT)
 
 $(VENV)/.torch:
 	$(PYTHON) -m venv $(VENV)

@@ -1,6 +1,7 @@
 #!/usr/bin/env bash
-# Compiles the CUDA extension with warnings as errors and imports it. It needs no GPU.
-# PYTHON names an interpreter that has pybind11. Without nvcc on the path, NVIDIA's PyPI packages supply one.
+# Compiles the CUDA extension for every architecture, with warnings as errors, and imports it.
+# It needs no GPU. PYTHON names an interpreter that has pybind11. Without nvcc on the path, NVIDIA's PyPI
+# packages supply one.
 set -euo pipefail
 cd "$(dirname "$0")/.."
 python=${PYTHON:-$([ -x .venv/bin/python ] && echo "$PWD/.venv/bin/python" || command -v python3)}
@@ -16,6 +17,6 @@ if [ -z "${CUDACXX:-}" ] && ! command -v nvcc >/dev/null; then
   export CUDACXX=$toolkit/bin/nvcc
 fi
 
-cmake -S . -B "$build/cmake" -DBIGRU_CUDA=ON -DBIGRU_WERROR=ON -DPython_EXECUTABLE="$python"
+env -u CUDAARCHS cmake -S . -B "$build/cmake" -DBIGRU_CUDA=ON -DBIGRU_WERROR=ON -DPython_EXECUTABLE="$python"
 cmake --build "$build/cmake" --target _cuda --parallel 2
 PYTHONPATH=$build/cmake/csrc/cuda "$python" -c 'import _cuda; print("built", _cuda.__file__)'

@@ -147,9 +147,10 @@ class FallbackEngine:
 
     def warm_up(self, batch: Batch, request: Request | None) -> None:
         def prepare(placement: Placement) -> None:
-            if isinstance(placement.engine, PreparesShapes):
-                for rows, chunk in batch.chunks(placement.chunk_rows):
-                    placement.engine.warm_up(chunk, request and request.select(rows))
+            for branch in range(1 + len(self.branches)):
+                if isinstance(engine := self.engine_of(placement, branch), PreparesShapes):
+                    for rows, chunk in batch.chunks(placement.chunk_rows):
+                        engine.warm_up(chunk, request and request.select(rows))
 
         if self.takes(batch):
             self.run(prepare)

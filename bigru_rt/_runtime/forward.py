@@ -116,7 +116,7 @@ class Forward(Compiled):
     def warm_up(self, *inputs: Any) -> None:
         """Runs this batch once. On a GPU it also captures the graphs for any with fewer or shorter rows."""
         model = self._model
-        batch, _ = model.read(inputs)
+        batch = model.seeded(model.read(inputs)[0], 0)
         output_columns(model, batch)
         model.engine.warm_up(batch, None)
 

@@ -1,16 +1,14 @@
 """Times whole requests on a GPU, beside eager PyTorch (cuDNN) and PyTorch under a CUDA graph.
 
-Run `python tests/gpu/benchmark.py --test` to run the real-GPU tests first. The weights are random, so nothing
-is downloaded.
+It also times the CPU engine, and prints what device="auto" estimates for both. The weights are random, so
+nothing is downloaded.
 """
 
 import argparse
 import copy
 import statistics
-import subprocess
 import sys
 import time
-from pathlib import Path
 
 import torch
 from torch import nn
@@ -95,12 +93,13 @@ def median_seconds(request, repeats):
 
 @torch.no_grad()
 def measure(shape, device, precision, repeats):
-    """Seconds for a request on each runtime, and bigru_rt's seconds for each further token."""
+    """Seconds for a request on each runtime, bigru_rt's for each further token, and the choice of "auto"."""
     vocab, width, hidden, rows, length = shape
     torch.manual_seed(0)
     model, source = Translator(vocab, width, hidden).eval(), torch.randint(3, vocab, (rows, length))
-    options = {"device": device, "precision": precision, "strict": True}
-    runtime = bigru_rt.compile(model.start, model.step, example=(source[:2],), bos_id=1, **options)
+    options = {"precision": precision, "strict": True}
+    runtime = bigru_rt.compile(model.start, model.step, example=(source,), bos_id=1, **options)
+    choice = next(line for line in runtime.explain().splitlines() if line.startswith("device='auto'"))
     peer = copy.deepcopy(model).to(device)
 
     def ours(tokens):
@@ -108,35 +107,35 @@ def measure(shape, device, precision, repeats):
             lambda: runtime.generate(source, max_new_tokens=tokens, seed=0, **SAMPLING), repeats
         )
 
+    runtime.to(device).warm_up(source, **SAMPLING)
     times = {"bigru_rt": ours(TOKENS)}
+    further = (ours(5 * TOKENS) - times["bigru_rt"]) / (4 * TOKENS)
     times["eager"] = median_seconds(lambda: pytorch_request(peer, source.to(device)).cpu(), repeats)
     if device == "cuda":
         times["graphed"] = median_seconds(graphed_pytorch(peer, source), repeats)
-    return times, (ours(5 * TOKENS) - times["bigru_rt"]) / (4 * TOKENS)
+    if precision != "float16":
+        runtime.to("cpu")
+        times["bigru_rt on the CPU"] = ours(TOKENS)
+    return times, further, choice
 
 
-def report(name, times, further):
+def report(name, times, further, choice):
     ours = times["bigru_rt"]
     peers = (f"{peer} {t * 1e3:.2f} ms ({t / ours:.1f}x)" for peer, t in times.items() if peer != "bigru_rt")
     steps = f"{ours / TOKENS * 1e6:.1f} us a step in all, {further * 1e6:.1f} for each further one"
-    return f"{name:6} bigru_rt {ours * 1e3:.2f} ms ({steps}); {'; '.join(peers)}"
+    return f"{name:6} bigru_rt {ours * 1e3:.2f} ms ({steps}); {'; '.join(peers)}\n       {choice}"
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--test", action="store_true", help="run the real-GPU tests first")
     parser.add_argument("--precision", default="float32", help="of bigru_rt's weights; the peers use float32")
     parser.add_argument("--repeats", type=int, default=30)
     options = parser.parse_args()
     if not torch.cuda.is_available():
-        sys.exit(f"torch {torch.__version__} sees no GPU, so nothing was tested or timed")
-    # -P keeps the checkout's source folder from hiding an installed package and its extensions.
-    tests = [sys.executable, "-P", "-m", "pytest", "-q", Path(__file__).with_name("test_real.py")]
-    status = subprocess.run(tests).returncode if options.test else 0
+        sys.exit(f"torch {torch.__version__} sees no GPU, so nothing was timed")
     print(f"{torch.cuda.get_device_name()}, torch {torch.__version__}, requests of {TOKENS} tokens a row")
     for name, shape in SHAPES.items():
         print(report(name, *measure(shape, "cuda", options.precision, options.repeats)), flush=True)
-    sys.exit(status)
 
 
 if __name__ == "__main__":

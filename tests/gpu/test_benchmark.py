@@ -15,4 +15,4 @@ def test_the_peer_draws_what_the_runtime_draws_when_only_the_best_token_is_kept(
 
 def test_the_report_names_each_runtime():
     line = benchmark.report("tiny", *benchmark.measure((60, 8, 12, 1, 5), "cpu", "float32", repeats=1))
-    assert "bigru_rt" in line and "eager" in line
+    assert "bigru_rt" in line and "eager" in line and "estimated" in line

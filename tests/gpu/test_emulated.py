@@ -8,7 +8,7 @@ import pytest
 import torch
 from contract.decoding import CHAT, ROWS, rows_of
 from contract.plans import batch_of, request, translator
-from gpu.emulated import EmulatedGpu, emulated_engine
+from gpu.emulated import HERE, EmulatedGpu, emulated_engine
 from gpu.suites import EngineSuite, KernelSuite
 
 from bigru_rt import FallbackWarning
@@ -84,6 +84,13 @@ def test_without_the_extension_plain_pytorch_runs(expected):
     assert generate(engine) == expected and len(engine.fallback_reasons) == 1
     with pytest.warns(FallbackWarning, match="without its CUDA extension"):
         assert cuda.sample(torch.eye(3), request(), gpu)[0].tolist() == [0, 1, 2]
+
+
+@pytest.mark.skipif(torch.version.cuda is not None, reason="this build of torch has a device of that name")
+def test_what_users_do_with_models_on_a_gpu():
+    command = [sys.executable, "-m", "gpu.host_cuda", "-m", "pytest", "-q", "gpu/test_use.py"]
+    done = subprocess.run(command, cwd=HERE.parent, capture_output=True, text=True)
+    assert done.returncode == 0 and "skipped" not in done.stdout, done.stdout + done.stderr
 
 
 COMPILE = """

@@ -56,6 +56,7 @@ def test_the_plain_backend_runs_every_operation():
 def test_the_callers_stream_and_autocast_change_nothing():
     engine, expected = CudaEngine(translator()), generate(pytorch.TorchEngine(translator()))
     with torch.cuda.stream(torch.cuda.Stream()), torch.autocast("cuda"):
+        engine.warm_up(batch_of(ROWS), request(**CHAT))
         assert generate(engine) == expected
     assert generate(engine) == expected
 
@@ -63,6 +64,7 @@ def test_the_callers_stream_and_autocast_change_nothing():
 def test_torchs_generator_and_graphs_are_left_usable():
     before = torch.cuda.get_rng_state()
     engine = CudaEngine(translator())
+    engine.warm_up(batch_of(ROWS), request(**CHAT))
     generate(engine)
     assert torch.equal(before, torch.cuda.get_rng_state())
     graph, noise = torch.cuda.CUDAGraph(), torch.zeros(8, device="cuda")
@@ -70,6 +72,19 @@ def test_torchs_generator_and_graphs_are_left_usable():
         noise.uniform_(1, 2)
     graph.replay()
     assert noise.min() >= 1
+
+
+def test_a_dropped_graph_leaves_the_others_their_cublas_workspace(monkeypatch):
+    monkeypatch.setattr("bigru_rt._backends.cuda.fused.FEW_MULTIPLY_ADDS", 0)
+    plan, batch = translator(width=256), batch_of(ROWS * 8)
+    first, second = CudaEngine(plan), CudaEngine(plan)
+    for engine in (first, second):
+        engine.warm_up(batch, request(**CHAT))
+    expected = rows_of(second.generate(batch, request(**CHAT)))
+    del first
+    torch.cuda.empty_cache()
+    bystander = torch.ones(2**26, device="cuda")
+    assert rows_of(second.generate(batch, request(**CHAT))) == expected and bystander.eq(1).all()
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16])
