@@ -1,30 +1,25 @@
-"""One call over the whole signal, and the line that keeps it from being streamed."""
+"""One call over the whole signal."""
 
 from __future__ import annotations
 
 import contextlib
-import os
-from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
-from torch import Tensor
-from torch.overrides import TorchFunctionMode
-
-from ..._plan.graph import Node, Plan
+from ..._backends.interface import Engine
+from ..._plan.graph import Plan, ordered
 from ..._plan.optimise import optimise
-from ..._plan.simplify import simplify
-from ..._plan.streaming import FramePlan, NotCausal, refusals
+from ..._plan.streaming import FramePlan, NotCausal, holds_at, is_about_sizes
 from ..._signature import Signature
 from ..capture import Captured, MakeEngine, capture
-from ..host_calls import tensors_in
-from ..probes import Prober, Row
-from ..recorder import Recorder
-from ..trace import user_frame, user_line
+from ..probes import LONG, SHORT, Prober, Row
+from ..trace import Unsupported
 from ..user_model import ForwardPass
+from ..verify import verify
+from .blame import blamed
 from .model import Named, StreamedModel
 
-_PACKAGE = os.path.dirname(os.path.dirname(os.path.dirname(__file__))) + os.sep
+_LONGEST_PROBE = 2**14
 
 
 class _WholeSignal(Named):
@@ -33,7 +28,8 @@ class _WholeSignal(Named):
     def __init__(self, model: StreamedModel) -> None:
         super().__init__(model.whole, model)
         self._example = model.rows[0]
-        self._time_axes = next(iter(Prober(model.rows, self._accepts).groups), [])
+        self.prober = Prober(model.rows, self._accepts)
+        del self.prober.groups[1:]
 
     def _accepts(self, row: Row) -> bool:
         with contextlib.suppress(Exception):
@@ -44,68 +40,71 @@ class _WholeSignal(Named):
     def run(self, row: Row, *arguments: Any, **options: Any) -> Any:
         for k, (x, example) in enumerate(zip(row, self._example)):
             resized = {(k, axis) for axis, size in enumerate(example.shape) if x.shape[axis] != size}
-            if not resized <= {*self._time_axes}:
+            if not resized <= {axis for group in self.prober.groups for axis in group}:
                 raise ValueError("only the time axis of a stream can vary")
         return super().run(row, *arguments, **options)
-
-
-class _Lines(TorchFunctionMode):
-    """Notes the user's line at which each value is made."""
-
-    def __init__(self, recorder: Recorder) -> None:
-        super().__init__()
-        self._recorder, self.lines = recorder, dict[Node, str]()
-
-    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        result = function(*args, **kwargs or {})
-        if not user_frame().f_code.co_filename.startswith(_PACKAGE):
-            for tensor in tensors_in(args[:1] if result is None else result):
-                self.lines.setdefault(self._recorder.node_of(tensor), user_line())
-        return result
-
-
-class _EveryValue(Named):
-    """Its recording has all the values that the model computes as outputs."""
-
-    lines: list[str]
-
-    def _recorded(self, recorder: Recorder, row: list[Tensor], tokens: Sequence[int]) -> list[Node]:
-        with recorder.recording(), _Lines(recorder) as watcher:
-            recorder.model.functions[0](*row)
-        made = {node: line for node, line in watcher.lines.items() if node.op != "unsupported"}
-        self.lines = [*made.values()]
-        return [*made]
-
-
-def _line_of(refusal: NotCausal, model: StreamedModel, found: Captured) -> str | None:
-    """Where the model first makes a value that is refused for this reason."""
-    assert found.precedent is not None
-    every_value, (row, sizes, _) = _EveryValue(model.whole, model), found.precedent.plans[0].pair[0]
-    plan, _ = every_value.record(row, found.signature, sizes, [], None)
-    plan = simplify(replace(plan, effects=tuple(x for x in plan.effects if x.op != "guard")))
-    refused = refusals(plan)
-    lines = [(line, str(refused[x])) for x, line in zip(plan.outputs, every_value.lines) if x in refused]
-    return next((line for line, reason in lines if reason == str(refusal)), lines[0][0] if lines else None)
 
 
 def host_reasons(plan: Plan) -> tuple[str, ...]:
     return tuple({f"{x['label']} has no native kernel": None for x in plan.nodes if x.op == "host"})
 
 
+def _require_any_length(user_model: _WholeSignal, plan: Plan, frames: FramePlan, engine: Engine) -> None:
+    """A stream cannot know its length, so where the model branches on that, both ways must agree."""
+    lengths = [*range(max(SHORT) + 1, LONG)]
+    lengths += [int(frames.longest) + 1] if LONG <= frames.longest + 1 < _LONGEST_PROBE else []
+    for guard in filter(is_about_sizes, plan.effects):
+        failing = [n for n in lengths if not holds_at(guard, n)]
+        probes = [user_model.prober.at([n]) for n in dict.fromkeys(failing[:1] + failing[-1:])]
+        with contextlib.suppress(Unsupported):
+            unfit = verify(user_model, engine, probes, lambda _: []).tripped
+            if not any(frames.shortest <= probe.sizes[0] <= frames.longest for probe, _ in unfit):
+                continue
+        raise NotCausal(f"it depends on the whole signal's length, through {guard['reason']}")
+
+
+def _require_any_values(user_model: _WholeSignal, plan: Plan, engine: Engine) -> None:
+    """A branch on the signal's values may stay as a guard only if it is like an assertion."""
+    reasons, wrong = set[str](), list[str]()
+    for guard in plan.effects:
+        sources = ordered([guard])
+        if any(x.op == "given" and not x.is_static for x in sources):
+            reasons.add(guard["reason"])
+            wrong += [guard["reason"]] * any(x.op == "size" for x in sources)  # a mean tells nothing until the end
+    if reasons:
+        probes = user_model.prober.for_verifying(LONG)
+        probes.append(probes[0]._replace(row=tuple(x * 0 if x.is_floating_point() else x for x in probes[0].row)))
+        wrong += [why for _, why in verify(user_model, engine, probes, lambda _: []).tripped if why in reasons]
+    if wrong:
+        raise NotCausal(f"it depends on the whole signal, through {wrong[0]}")
+
+
+def _require_streamable(user_model: _WholeSignal, plan: Plan, frames: FramePlan, make: MakeEngine) -> None:
+    if plan.effects:
+        about_values = tuple(guard for guard in plan.effects if not is_about_sizes(guard))
+        engine = make(optimise(replace(plan, effects=about_values)))
+        _require_any_length(user_model, plan, frames, engine)
+        _require_any_values(user_model, plan, engine)
+
+
 def capture_whole(model: StreamedModel, make: MakeEngine) -> tuple[Captured, ForwardPass]:
     user_model = _WholeSignal(model)
+    if not user_model.prober.groups:
+        raise NotCausal("it takes only inputs of the example's shape, so it has no time axis")
     found = capture(user_model, model.rows, Signature(()), make)
-    if found.plan is None:
+    if not found.plans:
         raise NotCausal(found.fallback_reasons[0])
-    try:
-        FramePlan(optimise(found.plan))
-    except NotCausal as refusal:
-        line = None
-        with contextlib.suppress(Exception):  # the reason is worth having without its line
-            line = _line_of(refusal, model, found)
-        raise NotCausal(f"at {line}, {refusal}" if line else str(refusal)) from None
-    # What the plan lacks for very short signals does not concern a stream, and `self` is where its state is.
+    longest, refusals = dict[Plan, float](), list[NotCausal]()
+    for plan in found.plans:
+        try:
+            frames = FramePlan(optimise(plan))
+            _require_streamable(user_model, plan, frames, make)
+            longest[plan] = frames.longest
+        except NotCausal as refusal:
+            refusals.append(refusal)
+    if not longest:
+        raise blamed(refusals[0], model, found)
+    plan = max(longest, key=longest.__getitem__)
+    # `self` is where a stream's state is meant to be.
     cautions = tuple(caution for caution in found.cautions if "keeps state" not in caution)
-    return replace(
-        found, plans=found.plans[:1], fallback_reasons=host_reasons(found.plan), cautions=cautions
-    ), user_model
+    return replace(found, plans=(plan,), fallback_reasons=host_reasons(plan), cautions=cautions), user_model

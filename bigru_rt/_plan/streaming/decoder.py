@@ -32,7 +32,7 @@ def as_decoder(plan: Plan) -> Plan:
         raise NotCausal("it does not map token ids to one vector")
     frames = FramePlan(optimise(plan))
     timing = frames.timing
-    if timing.delay or timing.hop != 1 or timing.first_step or not frames.takes_any_length:
+    if timing.delay or timing.hop != 1 or timing.first_step or frames.shortest > 1:
         raise NotCausal("its scores are not ready after each token")
     shapes = [(), *frames.slot_shapes[:-1]]
     token, slots = ops.token(), tuple(ops.slot(shape, k) for k, shape in enumerate(shapes))

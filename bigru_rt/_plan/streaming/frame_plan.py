@@ -147,7 +147,7 @@ class FramePlan:
         self.timing = self._timing(self._dry_run(self._lead, self._histories))
         self.inputs = _fields(whole.inputs, self._lengths, apart=False)
         self.outputs = _fields(whole.outputs, self._lengths, apart=True)
-        self.longest, self._shortest = self._lengths.longest, self._lengths.shortest()
+        self.longest, self.shortest = self._lengths.longest, self._lengths.shortest()
 
     def _dry_run(self, lead: int, histories: dict[Hashable, int]) -> _Form:
         return _Form(
@@ -191,10 +191,10 @@ class FramePlan:
                 f"more than {self.longest} frames, which the model treats differently ({self._lengths.limit})"
             )
             guards.append(ops.guard(build.apply("le", fed, self.longest), reason))
-        if is_edge and self._shortest > 1:
+        if is_edge and self.shortest > 1:
             total = build.apply("add", build.apply("mul", step.number, step.hop), step.remaining)
-            reason = f"a signal that ends before it has {self._shortest} frames"
-            guards.append(ops.guard(build.apply("le", self._shortest, total), reason))
+            reason = f"a signal that ends before it has {self.shortest} frames"
+            guards.append(ops.guard(build.apply("le", self.shortest, total), reason))
         inputs, outputs = (step.frames, step.clock, *step.updates), (form.frames, *step.updates.values())
         plan = optimise(rewrite(Plan(inputs, int(steps != 1), tuple(guards), outputs), [_single_window]))
         return rewrite(plan, [self._shared_constant])
@@ -228,7 +228,3 @@ class FramePlan:
     def saved_floats(self) -> int:
         """The slots, and room for the frames that wait for a step."""
         return sum(map(math.prod, self.slot_shapes)) + (self.timing.hop - 1) * self.timing.input_width
-
-    @property
-    def takes_any_length(self) -> bool:
-        return self._shortest == 1

@@ -94,7 +94,7 @@ def is_about_sizes(guard: Node) -> bool:
     return all(x.is_static and x.op not in ("given", "host") for x in ordered([guard]))
 
 
-def _holds(guard: Node, frames: int) -> bool:
+def holds_at(guard: Node, frames: int) -> bool:
     try:
         evaluate_nodes(ordered([guard]), {}, [frames])
     except (GuardError, ArithmeticError):
@@ -121,7 +121,7 @@ class Lengths:
             dict.fromkeys(size for node in plan.nodes if node.op == "view" for size in ops.conditions(node))
         )
         limits = [
-            (self._longest(functools.partial(_holds, x), x["reason"]), x["reason"])
+            (self._longest(functools.partial(holds_at, x), x["reason"]), x["reason"])
             for x in plan.effects
             if x.op == "guard" and is_about_sizes(x)
         ]

@@ -1,4 +1,4 @@
-"""Sequences that are computed from their positions and their length alone, such as an interpolation's weights.
+"""Sequences that follow from their positions and their length alone, such as an interpolation's weights.
 
 Such a sequence can be streamed if it repeats with every hop, and only its last few positions feel the end.
 That is found by computing it for many lengths.

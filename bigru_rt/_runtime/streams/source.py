@@ -8,6 +8,7 @@ from typing import Any
 
 from ..._capture.batch_axes import outputs
 from ..._capture.capture import Captured, MakeEngine
+from ..._capture.host_calls import tensors_in
 from ..._capture.streams import StreamedModel, capture_stream, whole_signal
 from ..._capture.user_model import UserModel
 from ..._signature import Signature
@@ -21,11 +22,13 @@ class StreamSource(ModelSource):
 
     @staticmethod
     def of_model(model: Callable[..., Any], first_state: tuple[Any, ...], example: Any) -> StreamSource:
-        rows, axes = read_example(example, [whole_signal(model, first_state)], outputs)
+        values = example if isinstance(example, tuple) else (example,)
+        if tensors_in(first_state):  # it may be for all rows, and then the model cannot show where they are
+            values = tuple([*x] if getattr(x, "ndim", 0) else x for x in values)
+        rows, axes = read_example(values, [whole_signal(model, first_state)], outputs)
         if not rows[0]:
             raise ValueError("example is empty")
-        count = len(example[0] if isinstance(example, tuple) else example)
-        return StreamSource("stream", (model,), rows, Signature(()), axes, count, first_state)
+        return StreamSource("stream", (model,), rows, Signature(()), axes, len(values[0]), first_state)
 
     def _captured(self, make: MakeEngine) -> tuple[Captured, UserModel]:
         model = StreamedModel(
