@@ -58,6 +58,8 @@ struct Call {
 
 struct Streamer {
   static constexpr std::size_t kMostSpareCalls = 16;
+  // Work is counted in the bytes that the time would stream from the cache.
+  static constexpr Index kInstructionBytes = 4096, kLongBytes = 32 << 20, kFewestLongSteps = 16;
 
   Streamer(std::shared_ptr<Model> source, py::handle timing, std::vector<Index> input_frame,
            std::vector<Index> output_frame)
@@ -72,15 +74,18 @@ struct Streamer {
     PythonHost host(this->source->functions);
     model.emplace(*this->source->engine, std::move(known), host);
     spare_calls.reserve(kMostSpareCalls);
-    step_bytes = model->engine().cost().step_bytes + 4 * model->saved_floats() + 4096;
+    const Engine& engine = model->engine();
+    step_bytes = engine.cost().step_bytes + 4 * model->saved_floats() +
+                 kInstructionBytes * std::ssize(engine.program().section(Phase::Step).instructions);
+    long_chunk = model->timing().hop * std::max(kLongBytes / step_bytes, kFewestLongSteps);
   }
 
-  // Whether it is a contiguous float32 array of frames, with so many axes before theirs.
+  // Whether it is a contiguous float32 array of a few frames, with so many axes before theirs.
   bool takes(py::handle object, int leading) const {
     if (!Py_IS_TYPE(object.ptr(), py::detail::npy_api::get().PyArray_Type_) || !Array<float>::check_(object))
       return false;
     const auto array = py::reinterpret_borrow<py::array>(object);
-    return array.ndim() == leading + std::ssize(input_frame) &&
+    return array.ndim() == leading + std::ssize(input_frame) && array.shape()[leading - 1] < long_chunk &&
            array.flags() & py::detail::npy_api::NPY_ARRAY_ALIGNED_ &&
            std::equal(input_frame.begin(), input_frame.end(), array.shape() + leading);
   }
@@ -89,6 +94,7 @@ struct Streamer {
   std::vector<Index> input_frame, output_frame;  // their shapes
   std::optional<StreamModel> model;
   Index step_bytes;
+  Index long_chunk;  // from so many frames on, one forward pass may be quicker than the steps
   std::vector<std::unique_ptr<Call>> spare_calls;
 };
 
@@ -228,6 +234,7 @@ void bind_streams(py::module_& module) {
            [](const std::shared_ptr<Streamer>& streamer) {
              return std::make_unique<PythonStream>(streamer, *streamer->model);
            })
+      .def_readonly("long_chunk", &Streamer::long_chunk)
       .def("feed", feed)
       .def("feed_one", feed_one)
       .def("feed_stacked", feed_stacked);

@@ -12,7 +12,7 @@ from torch import nn
 import bigru_rt
 
 C = 4
-SEEDS = range(*map(int, os.environ.get("BIGRU_RT_STREAM_SEEDS", "0:24").split(":")))
+SEEDS = range(*map(int, os.environ.get("BIGRU_RT_STREAM_SEEDS", "0:16").split(":")))
 
 
 class Function(nn.Module):

@@ -24,6 +24,9 @@ class NativeStreams:
         precision = PRECISIONS.index(like.precision)
         model = extension().Model(assemble_stream(frames), like.instruction_set, like.threads, precision)
         self._streamer = extension().Streamer(model, frames.timing, input_frame, output_frame)
+        self.long_chunk: int = (
+            self._streamer.long_chunk
+        )  # in frames; the two quick ways leave such chunks alone
         self.open = self._streamer.open
         self.feed_one, self.feed_stacked = self._streamer.feed_one, self._streamer.feed_stacked
 

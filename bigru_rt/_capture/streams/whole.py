@@ -70,11 +70,17 @@ def _require_any_values(user_model: _WholeSignal, plan: Plan, engine: Engine) ->
         sources = ordered([guard])
         if any(x.op == "given" and not x.is_static for x in sources):
             reasons.add(guard["reason"])
-            wrong += [guard["reason"]] * any(x.op == "size" for x in sources)  # a mean tells nothing until the end
+            wrong += [guard["reason"]] * any(
+                x.op == "size" for x in sources
+            )  # a mean tells nothing until the end
     if reasons:
         probes = user_model.prober.for_verifying(LONG)
-        probes.append(probes[0]._replace(row=tuple(x * 0 if x.is_floating_point() else x for x in probes[0].row)))
-        wrong += [why for _, why in verify(user_model, engine, probes, lambda _: []).tripped if why in reasons]
+        probes.append(
+            probes[0]._replace(row=tuple(x * 0 if x.is_floating_point() else x for x in probes[0].row))
+        )
+        wrong += [
+            why for _, why in verify(user_model, engine, probes, lambda _: []).tripped if why in reasons
+        ]
     if wrong:
         raise NotCausal(f"it depends on the whole signal, through {wrong[0]}")
 

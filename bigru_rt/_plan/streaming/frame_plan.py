@@ -85,6 +85,14 @@ def _single_window(node: Node, _: Facts) -> Node | None:
     return build.reshape(ops.linear(build.flatten(x), matrix, bias, node["activation"]), node.shape)
 
 
+def _input_apart(node: Node, _: Facts) -> Node | None:
+    """Only a GRU's fused step adds in the order of its sequence, which a run of steps uses."""
+    if node.op != "recurrent_step" or len(node.inputs) == 4 or node["cell"] == "gru":
+        return None
+    gates, state, weight, bias, x, input_weight = node.inputs
+    return ops.recurrent_step(ops.linear(x, input_weight, gates), state, weight, bias, cell=node["cell"])
+
+
 class _Form:
     """One kind of step, before it is optimised."""
 
@@ -197,7 +205,7 @@ class FramePlan:
             guards.append(ops.guard(build.apply("le", self.shortest, total), reason))
         inputs, outputs = (step.frames, step.clock, *step.updates), (form.frames, *step.updates.values())
         plan = optimise(rewrite(Plan(inputs, int(steps != 1), tuple(guards), outputs), [_single_window]))
-        return rewrite(plan, [self._shared_constant])
+        return rewrite(plan, [self._shared_constant, _input_apart])
 
     def _shared_constant(self, node: Node, _: Facts) -> Node | None:
         """So that an engine packs each weight once for all kinds of step."""

@@ -20,6 +20,7 @@ from ..arrays import CPU, is_tensor, like
 from ..forward import each_row
 from ..model import CompiledModel
 from .frames import as_frames, plain_frames, read_chunk, split_frames
+from .long_chunks import LongChunks
 from .portable import PortableStreams
 
 
@@ -42,11 +43,13 @@ class StreamEngine:
         self.feed_one = self.feed_stacked = _never
         if not isinstance(engine, NativeEngine):
             self.backend = PortableStreams(self.plan, model.engine)
+            self._feed = self.backend.feed
             return
         shapes = plain_frames(model.signature, self.plan)
         self.backend = NativeStreams(
             self.plan, engine, *shapes or ((timing.input_width,), (timing.output_width,))
         )
+        self._feed = LongChunks(self.backend, PortableStreams(self.plan, model.engine)).feed
         if shapes:
             self.feed_one, self.feed_stacked = self.backend.feed_one, self.backend.feed_stacked
 
@@ -104,7 +107,7 @@ class StreamEngine:
         pick: Callable[[Any], Any],
     ) -> Any:
         """The model's nest of outputs. Each is `pick` of an array or list with an entry for each stream."""
-        outputs, summaries, faults = self.backend.feed(states, chunks, ends)
+        outputs, summaries, faults = self._feed(states, chunks, ends)
         if faults:
             raise _error(faults[0], len(states))
         columns = split_frames(self.plan, outputs, summaries)
