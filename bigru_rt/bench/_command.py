@@ -13,7 +13,7 @@ from .._torch import require_torch
 from . import _hardware, _table
 from ._job import OURS, UsageError
 from ._options import PEER_NEEDS, PROGRAM, Options, parse
-from ._results import Report
+from ._results import Report, Setup
 from ._stdout import stdout_to
 
 
@@ -62,9 +62,11 @@ def _benchmark(arguments: Sequence[str]) -> int:
         with stdout_to(2):  # the user's model may print
             run(options, report)
     finally:
-        if report.cases or report.loads:
+        if report.cases or report.loads or report.streams:
             _write(report, options)
-    ours = [result for case in report.cases for result in case.results if result.engine == OURS]
+    results: list[Setup] = [result for case in report.cases for result in case.results]
+    results += [result for case in report.streams for result in case.results]
+    ours = [result for result in results if result.engine == OURS]
     return int(any(result.error for result in ours) or any(load.error for load in report.loads))
 
 

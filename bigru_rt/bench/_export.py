@@ -32,6 +32,17 @@ class _Function(nn.Module):
         return tuple(self.function(*inputs))
 
 
+def written(
+    path: Path, function: Callable[..., Any], modules: list[nn.Module], example: Sequence[Tensor]
+) -> Path:
+    module, names = _Function(function, modules).eval(), [f"input_{k}" for k in range(len(example))]
+    # A failed export prints its whole graph.
+    with warnings.catch_warnings(action="ignore"), open(os.devnull, "w") as sink, stdout_to(sink.fileno()):
+        # The tracing exporter keeps ONNX's fused GRU operator, and takes a fraction of a second.
+        torch.onnx.export(module, tuple(example), str(path), input_names=names, dynamo=False)
+    return path
+
+
 class Exporter:
     """A model's start and step as functions of flat tensors. Use it without gradients."""
 
@@ -68,17 +79,7 @@ class Exporter:
         return [logits, *(after[k] for k in self.carried)]
 
     def written(self, name: str, function: Callable[..., Any], example: Sequence[Tensor]) -> Path:
-        path, names = self._folder / f"{name}.onnx", [f"input_{k}" for k in range(len(example))]
-        module = _Function(function, self._modules).eval()
-        # A failed export prints its whole graph.
-        with (
-            warnings.catch_warnings(action="ignore"),
-            open(os.devnull, "w") as sink,
-            stdout_to(sink.fileno()),
-        ):
-            # The tracing exporter keeps ONNX's fused GRU operator, and takes a fraction of a second.
-            torch.onnx.export(module, tuple(example), str(path), input_names=names, dynamo=False)
-        return path
+        return written(self._folder / f"{name}.onnx", function, self._modules, example)
 
 
 def export(pieces: dict[str, Any], job: Job, folder: Path) -> Graphs:

@@ -74,7 +74,7 @@ def import_onnxruntime() -> Any:
     return onnxruntime
 
 
-def open_onnxruntime(graphs: Graphs | LoopGraphs, threads: int) -> Runner:
+def _onnxruntime_loader(threads: int) -> Callable[[Path], Graph]:
     onnxruntime = import_onnxruntime()
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = threads
@@ -86,10 +86,10 @@ def open_onnxruntime(graphs: Graphs | LoopGraphs, threads: int) -> Runner:
         outputs = [each.name for each in session.get_outputs()]
         return lambda given: session.run(outputs, {name: given[k] for name, k in places})
 
-    return LoopRunner(graphs, load) if isinstance(graphs, LoopGraphs) else GraphRunner(graphs, load)
+    return load
 
 
-def open_openvino(graphs: Graphs, threads: int) -> GraphRunner:
+def _openvino_loader(threads: int) -> Callable[[Path], Graph]:
     sys.modules["openvino_telemetry"] = None  # type: ignore[assignment]  # without it, OpenVINO reports nothing
     import openvino
 
@@ -107,4 +107,16 @@ def open_openvino(graphs: Graphs, threads: int) -> GraphRunner:
         request = model.create_infer_request()
         return lambda given: request.infer([given[k] for k in places], share_inputs=True).to_tuple()
 
-    return GraphRunner(graphs, load)
+    return load
+
+
+LOADERS = {"onnxruntime": _onnxruntime_loader, "openvino": _openvino_loader}
+
+
+def open_onnxruntime(graphs: Graphs | LoopGraphs, threads: int) -> Runner:
+    load = _onnxruntime_loader(threads)
+    return LoopRunner(graphs, load) if isinstance(graphs, LoopGraphs) else GraphRunner(graphs, load)
+
+
+def open_openvino(graphs: Graphs, threads: int) -> GraphRunner:
+    return GraphRunner(graphs, _openvino_loader(threads))

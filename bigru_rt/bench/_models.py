@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import itertools
-from typing import Any
+from collections.abc import Callable
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
 
+Model = TypeVar("Model", bound=nn.Module)
 # Default weights forget within a few steps, which would hide a wrong state from the output check.
 _GAIN = 2.5
 
@@ -164,16 +166,49 @@ class NextItemRanker(nn.Module):
         return items
 
 
-def build(kind: str, sizes: tuple[int, ...], length: int) -> dict[str, Any]:
-    """What a user's factory would return. The first size is the number of input tokens or features."""
+class LiveDenoiser(nn.Module):
+    """A causal convolution, recurrent layers, and a gain for each band."""
+
+    def __init__(self, cell: str, bands: int, hidden: int, layers: int) -> None:
+        super().__init__()
+        self.window = nn.Conv1d(bands, hidden, kernel_size=3)
+        self.stack = getattr(nn, cell)(hidden, hidden, layers, batch_first=True)
+        self.head = nn.Linear(hidden, bands)
+
+    def forward(self, frames: Tensor) -> Tensor:
+        return self.advance(frames, frames.new_zeros(len(frames), 2, frames.size(2)))[0]
+
+    def first_state(self, streams: int) -> list[Tensor]:
+        shape = (self.stack.num_layers, streams, self.stack.hidden_size)
+        recurrent = [torch.zeros(shape) for _ in range(2 if isinstance(self.stack, nn.LSTM) else 1)]
+        return [torch.zeros(streams, 2, self.head.out_features), *recurrent]
+
+    def advance(self, frames: Tensor, past: Tensor, *recurrent: Tensor) -> list[Tensor]:
+        """The gains and the next state, as the peers need it."""
+        recent = torch.cat((past, frames), dim=1)
+        features = torch.tanh(self.window(recent.permute(0, 2, 1))).permute(0, 2, 1)
+        states, finals = self.stack(features, recurrent[0] if len(recurrent) == 1 else recurrent or None)
+        finals = finals if isinstance(finals, tuple) else (finals,)
+        return [torch.sigmoid(self.head(states)), recent[:, -2:], *finals]
+
+
+def seeded(kind: Callable[..., Model], *sizes: Any) -> Model:
     with torch.random.fork_rng(devices=[]):
         torch.manual_seed(0)
-        model = globals()[kind](*sizes).eval().requires_grad_(False)
-        takes_tokens = any(isinstance(layer, nn.Embedding) for layer in model.children())
-        example = torch.randint(sizes[0], (1, length)) if takes_tokens else torch.randn(1, length, sizes[0])
+        model = kind(*sizes).eval().requires_grad_(False)
     for layer in model.modules():
         for weight in () if isinstance(layer, (nn.Embedding, nn.BatchNorm2d)) else layer.parameters(False):
             weight.mul_(_GAIN)
+    return model
+
+
+def build(kind: str, sizes: tuple[int, ...], length: int) -> dict[str, Any]:
+    """What a user's factory would return. The first size is the number of input tokens or features."""
+    model, random = seeded(globals()[kind], *sizes), torch.Generator().manual_seed(0)
+    if any(isinstance(layer, nn.Embedding) for layer in model.children()):
+        example = torch.randint(sizes[0], (1, length), generator=random)
+    else:
+        example = torch.randn(1, length, sizes[0], generator=random)
     if not hasattr(model, "step"):
         return {"forward": model, "example": (example,)}
     return {"start": model.start, "step": model.step, "example": (example,), "bos_id": 1}

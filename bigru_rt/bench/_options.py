@@ -13,7 +13,7 @@ from typing import Any
 
 from .._runtime import default_threads
 from ._job import UsageError
-from ._sources import SHAPES, require_known
+from ._sources import SHAPES, STREAM_SHAPES, require_known
 
 PROGRAM = "python -m bigru_rt.bench"
 PEER_NEEDS = {
@@ -44,6 +44,7 @@ class Options:
     scaling: bool
     tails: bool
     memory: bool
+    stream: bool
     load: bool
     rate: list[float] | None
     p99: float | None
@@ -80,7 +81,9 @@ def _parser() -> argparse.ArgumentParser:
         usage="%(prog)s [MODEL ...] [options]",
         description="Check and time bigru_rt beside other engines on this machine.",
         epilog="built-in shapes:\n"
-        + "\n".join(f"  {name:11}{shape.about}" for name, shape in SHAPES.items()),
+        + "\n".join(f"  {name:11}{shape.about}" for name, shape in SHAPES.items())
+        + "\nand for --stream:\n"
+        + "\n".join(f"  {name:11}{shape.about}" for name, shape in STREAM_SHAPES.items()),
         formatter_class=argparse.RawDescriptionHelpFormatter,
     )
     parser.add_argument(
@@ -125,6 +128,8 @@ def _parser() -> argparse.ArgumentParser:
     add("--no-memory", dest="memory", action="store_false", help="skip peak memory, which is slow to measure")
     add("--rounds", type=count, default=3, metavar="N", help="turns for each engine (default: 3)")
     add("--seconds", type=amount, metavar="S", help="least length of a turn (default: 0.15; with --load, 2)")
+    add = parser.add_argument_group("live signals").add_argument
+    add("--stream", action="store_true", help="time calls that give --rows streams --length frames each")
     add = parser.add_argument_group("many clients").add_argument
     add("--load", action="store_true", help="send requests to a Batcher at set rates, and time their answers")
     add(
@@ -191,6 +196,17 @@ def _check(options: Options) -> None:
             raise UsageError("--plot needs matplotlib: pip install 'bigru_rt[plot]'")
 
 
+def _settle_stream(given: dict[str, Any]) -> None:
+    given["stream"] |= any(name in STREAM_SHAPES for name in given["models"])
+    if not given["stream"]:
+        return
+    others = ("load", "scaling", "tails", "inputs", "plot", "new_tokens", "temperature", "top_k", "top_p")
+    for flag in (f"--{name.replace('_', '-')}" for name in others if given[name]):
+        raise UsageError(f"{flag} cannot be combined with --stream")
+    names = given["models"] or ["all"]
+    given["models"] = [each for name in names for each in (STREAM_SHAPES if name == "all" else [name])]
+
+
 def _settle_load(given: dict[str, Any]) -> None:
     """Refuses the flags of the other mode, and fills in the defaults of this one."""
     others = ("peers", "scaling", "tails") if given["load"] else ("rate", "p99", "max_rows")
@@ -207,6 +223,7 @@ def _settle_load(given: dict[str, Any]) -> None:
 
 def parse(arguments: Sequence[str]) -> Options:
     given = vars(_parser().parse_intermixed_args(arguments))
+    _settle_stream(given)
     _settle_load(given)
     filters = {
         key: value for key in ("temperature", "top_k", "top_p") if (value := given.pop(key)) is not None

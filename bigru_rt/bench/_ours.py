@@ -33,6 +33,8 @@ class OurRunner:
 
 
 def compiled(pieces: dict[str, Any], **options: Any) -> Any:
+    if "state" in pieces:
+        raise ValueError("a model with a state needs --stream")
     if "forward" in pieces:
         return compile_forward(pieces["forward"], example=pieces["example"], **options)
     given = {key: pieces[key] for key in ("example", "bos_id", "scores") if key in pieces}

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from operator import attrgetter
+from typing import Any, TypeVar
 
 from ._job import OURS
 
@@ -54,22 +56,26 @@ class Shares:
 
 
 @dataclass
-class Result:
+class Setup:
     engine: str
     precision: str
     device: str
     threads: int | None
     error: str | None = None
-    check: Check | None = None
-    timing: Timing | None = None
-    busy_timing: Timing | None = None
-    memory: Memory | None = None
-    shares: Shares | None = None
 
     @property
     def label(self) -> str:
         extras = [word for word in (self.precision, self.device) if word not in ("float32", "cpu")]
         return " ".join([self.engine, *extras])
+
+
+@dataclass
+class Result(Setup):
+    check: Check | None = None
+    timing: Timing | None = None
+    busy_timing: Timing | None = None
+    memory: Memory | None = None
+    shares: Shares | None = None
 
     @property
     def request_ms(self) -> float:
@@ -82,6 +88,30 @@ class Speedup:
     engine: str
     over: str
     times: float
+
+
+Timed = TypeVar("Timed", bound=Setup)
+
+
+def _fastest(results: Sequence[Timed], time_of: Callable[[Timed], float]) -> list[Timed]:
+    """Each engine at its best thread count."""
+    best: dict[str, Timed] = {}
+    for result in results:
+        if time_of(result) <= time_of(best.get(result.label, result)):
+            best[result.label] = result
+    return list(best.values())
+
+
+def speedups_of(results: Sequence[Timed], time_of: Callable[[Timed], float]) -> list[Speedup]:
+    """Ours against the fastest peer on its device: at its own precision if one ran, else in float32."""
+    fastest, speedups = _fastest(results, time_of), []
+    for ours in (result for result in fastest if result.engine == OURS):
+        peers = [peer for peer in fastest if peer.engine != OURS and peer.device == ours.device]
+        alike = [peer for peer in peers if peer.precision == ours.precision]
+        if rivals := alike or [peer for peer in peers if peer.precision == "float32"] or peers:
+            rival = min(rivals, key=time_of)
+            speedups.append(Speedup(ours.label, rival.label, time_of(rival) / time_of(ours)))
+    return speedups
 
 
 @dataclass
@@ -111,22 +141,33 @@ class Case(Workload):
             self.notes.append(text)
 
     def fastest(self) -> list[Result]:
-        """Each engine at its best thread count."""
-        best: dict[str, Result] = {}
-        for result in self.results:
-            if result.timing and result.request_ms <= best.get(result.label, result).request_ms:
-                best[result.label] = result
-        return list(best.values())
+        return _fastest([result for result in self.results if result.timing], attrgetter("request_ms"))
 
     def compare(self) -> None:
-        """Ours against the fastest peer on its device: at its own precision if one ran, else in float32."""
-        fastest = self.fastest()
-        for ours in (result for result in fastest if result.engine == OURS):
-            peers = [peer for peer in fastest if peer.engine != OURS and peer.device == ours.device]
-            alike = [peer for peer in peers if peer.precision == ours.precision]
-            if rivals := alike or [peer for peer in peers if peer.precision == "float32"] or peers:
-                rival = min(rivals, key=lambda peer: peer.request_ms)
-                self.speedups.append(Speedup(ours.label, rival.label, rival.request_ms / ours.request_ms))
+        self.speedups = speedups_of(self.fastest(), attrgetter("request_ms"))
+
+
+@dataclass
+class StreamResult(Setup):
+    relative_error: float | None = None
+    p50_us: float = 0.0
+    p99_us: float = 0.0
+    p999_us: float | None = None
+    frames_per_second: float = 0.0
+
+
+@dataclass
+class StreamCase:
+    model: str
+    streams: int
+    frames: int  # for each stream, in one call
+    results: list[StreamResult] = field(default_factory=list)
+    speedups: list[Speedup] = field(default_factory=list)
+
+    @property
+    def title(self) -> str:
+        streams, frames = "s" * (self.streams != 1), "s" * (self.frames != 1)
+        return f"{self.model}: {self.streams} stream{streams}, {self.frames} frame{frames} a call"
 
 
 @dataclass
@@ -166,6 +207,7 @@ class Report:
     cases: list[Case] = field(default_factory=list)
     loads: list[LoadCase] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
+    streams: list[StreamCase] = field(default_factory=list)
 
     def growths(self) -> list[tuple[Case, Case, Result, Result]]:
         """For each engine in each enlarged case: the base case, that case, and its result in both."""

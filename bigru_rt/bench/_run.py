@@ -24,6 +24,7 @@ from ._options import Options
 from ._ours import OurRunner
 from ._results import Case, LoadCase, Report, Timing
 from ._shares import shares
+from ._streams import StreamSubject
 from ._subject import Subject
 from ._timing import FEWEST_FOR_P99, Samples, busy_core, settle
 
@@ -146,6 +147,17 @@ def _measure_loads(subject: Subject, job: Job, options: Options, say: _Progress)
         yield case
 
 
+def _measure_requests(name: str, options: Options, report: Report, folder: Path, say: _Progress) -> None:
+    subject = Subject(name, options.inputs, folder)
+    for ten_times, job in subject.jobs(options):
+        if options.load:
+            report.loads += _measure_loads(subject, job, options, say)
+            continue
+        case = Case(name, job.rows, job.length, job.new_tokens, job.sampling, ten_times)
+        _measure(subject, job, case, options, folder, say)
+        report.cases.append(case)
+
+
 def run(options: Options, report: Report) -> None:
     """Adds each case as it ends, so that an interrupted run keeps those."""
     say = _Progress(options)
@@ -153,12 +165,8 @@ def run(options: Options, report: Report) -> None:
         for name in options.models:
             with tempfile.TemporaryDirectory(prefix="bigru_rt_bench_") as folder:
                 say(f"{name}: compiling")
-                subject = Subject(name, options.inputs, Path(folder))
-                for ten_times, job in subject.jobs(options):
-                    if options.load:
-                        report.loads += _measure_loads(subject, job, options, say)
-                        continue
-                    case = Case(name, job.rows, job.length, job.new_tokens, job.sampling, ten_times)
-                    _measure(subject, job, case, options, Path(folder), say)
-                    report.cases.append(case)
+                if options.stream:
+                    report.streams += StreamSubject(name, Path(folder)).measured(options, say)
+                else:
+                    _measure_requests(name, options, report, Path(folder), say)
             say.bar.update()

@@ -42,18 +42,32 @@ SHAPES = {
         "GRU, the best 20 of 100,000 items", "NextItemRanker", (100_000, 64, 128, 20), 1, 12, 0
     ),
 }
+
+
+class StreamShape(NamedTuple):
+    about: str
+    sizes: tuple[str, int, int, int]  # of `_models.LiveDenoiser`
+    streams: int = 1
+
+
+STREAM_SHAPES = {
+    "tiny": StreamShape("a GRU of 32 units on 16 bands", ("GRU", 16, 32, 1)),
+    "denoise": StreamShape("2 GRU layers of 256 units on 64 bands", ("GRU", 64, 256, 2)),
+    "voice": StreamShape("an LSTM of 128 units on 64 bands", ("LSTM", 64, 128, 1)),
+    "calls": StreamShape("denoise, with 256 streams", ("GRU", 64, 256, 2), 256),
+}
 _DECODER_KEYS = {"start", "step", "example"}
 _OPTIONAL_DECODER_KEYS = {"bos_id", "eos_id", "pad_id", "scores", "prompt"}
 
 
 def is_saved(name: str) -> bool:
-    return name not in SHAPES and os.path.isfile(name)
+    return name not in (*SHAPES, *STREAM_SHAPES) and os.path.isfile(name)
 
 
 def require_known(name: str) -> None:
     if is_saved(name) and name.endswith(".py"):
         raise UsageError(f"name the function in {name} that returns the model, as {name}:FUNCTION")
-    if name not in SHAPES and not is_saved(name) and ":" not in name:
+    if name not in (*SHAPES, *STREAM_SHAPES) and not is_saved(name) and ":" not in name:
         raise UsageError(
             f"{name!r} is not a built-in shape ({', '.join(SHAPES)}, all), a saved model file, "
             "MODULE:FUNCTION or FILE.py:FUNCTION"
@@ -86,7 +100,7 @@ def _from_factory(name: str) -> dict[str, Any]:
     except Exception as error:
         raise UsageError(f"{name} raised {brief(error)}") from error
     keys = set(pieces) if isinstance(pieces, Mapping) else set()
-    if keys != {"forward", "example"} and keys - _OPTIONAL_DECODER_KEYS != _DECODER_KEYS:
+    if keys - {"state"} != {"forward", "example"} and keys - _OPTIONAL_DECODER_KEYS != _DECODER_KEYS:
         found = f"the keys {', '.join(map(str, pieces))}" if keys else f"a {type(pieces).__name__}"
         raise UsageError(
             f"{name} must return a dict with forward and example, or with start, step and example "

@@ -59,6 +59,8 @@ class Subject:
         pieces = self.pieces
         model = _ours.compiled(pieces, device="cpu") if pieces else load(self.name, device="cpu")
         self.model: CompiledModel = model._model
+        if self.model.signature.is_stream:
+            raise UsageError(f"{self.name} holds a streamer, which needs --stream")
         if inputs_file:
             self._example = _inputs.from_file(self.model, inputs_file)
         elif pieces and self.name not in SHAPES:

@@ -6,7 +6,7 @@ import math
 import textwrap
 from collections.abc import Iterator, Sequence
 
-from ._results import Case, Check, LoadCase, Report, Result
+from ._results import Case, Check, LoadCase, Report, Result, Speedup, StreamCase
 
 _WIDTH = 80
 _KEY = (
@@ -18,6 +18,10 @@ _KEY = (
 _LOAD_KEY = (
     "Times are in ms, from when a request was due to its whole answer. Requests arrive at random, whether or "
     "not earlier ones have finished. refused: the queue was full."
+)
+_STREAM_KEY = (
+    "Times are in microseconds, for one call from Python. error: relative, against the whole-sequence model "
+    "for a built-in shape, and otherwise against the PyTorch backend."
 )
 
 
@@ -99,13 +103,17 @@ def _tails(case: Case) -> Iterator[str]:
         yield from ["", *_grid(rows)]
 
 
+def _speedup(speedup: Speedup) -> str:
+    return f"{speedup.engine} runs at {speedup.times:.2f}x the speed of {speedup.over}"
+
+
 def _case(case: Case) -> Iterator[str]:
     settings = ", ".join(f"{key} {value}" for key, value in case.sampling.items()) or "greedy"
     yield from _wrapped(f"{case.model}: {case.size}" + f"; {settings}" * bool(case.new_tokens))
     if rows := [_row(result) for result in case.results if result.timing]:
         titles = ["engine", "thr", "first", "p50", "p99", "request", "tok/s", "MB", "BW", "FLOP", "check"]
         yield from _grid([titles, *rows])
-    remarks = [f"{each.engine} runs at {each.times:.2f}x the speed of {each.over}" for each in case.speedups]
+    remarks = [*map(_speedup, case.speedups)]
     for result in case.results:
         if result.memory and result.memory.gpu_peak_mb:
             remarks.append(f"{result.label}: {result.memory.gpu_peak_mb:.0f} MB at the peak on the GPU")
@@ -162,11 +170,26 @@ def _load(case: LoadCase) -> Iterator[str]:
         yield from _wrapped(remark, "  ")
 
 
+def _stream(case: StreamCase) -> Iterator[str]:
+    yield from _wrapped(case.title)
+    rows = [["engine", "thr", "p50", "p99", "p99.9", "frames/s", "error"]]
+    for result in (result for result in case.results if not result.error):
+        figures = map(figure, (result.p50_us, result.p99_us, result.p999_us, result.frames_per_second))
+        rows.append([result.label, str(result.threads or "-"), *figures, f"{result.relative_error:.0e}"])
+    yield from _grid(rows)
+    failures = (f"{result.label}: {result.error}" for result in case.results if result.error)
+    for remark in dict.fromkeys([*map(_speedup, case.speedups), *failures]):
+        yield from _wrapped(remark, "  ")
+
+
 def render(report: Report) -> str:
     lines = list(_header(report))
     for case in report.cases:
         lines += ["", *_case(case)]
     for load in report.loads:
         lines += ["", *_load(load)]
-    lines += [*_scaling(report), "", *_wrapped(_LOAD_KEY if report.loads else _KEY)]
+    for stream in report.streams:
+        lines += ["", *_stream(stream)]
+    key = _LOAD_KEY if report.loads else _STREAM_KEY if report.streams else _KEY
+    lines += [*_scaling(report), "", *_wrapped(key)]
     return "\n".join(lines + [line for note in report.notes for line in _wrapped(f"Not run: {note}.")])
