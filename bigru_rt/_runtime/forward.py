@@ -9,12 +9,12 @@ from typing import Any
 
 import numpy as np
 
-from .._backends.interface import Batch, Column
+from .._backends.interface import Batch, Cause, Column, Fault
 from .._fallback.faults import raise_errors
 from .._nests import leaves, map_nest
 from .._plan import ops
 from .._plan.sizes import symbols_in
-from .._plan.streaming import NotCausal
+from .._plan.streaming import NotCausal, holds_at
 from .._signature import OutputSpec
 from .arrays import like
 from .compiled import Compiled
@@ -153,6 +153,12 @@ class ChunkedForward:
         rows = [row.fork() for row in self._rows] or [self._streams.open() for _ in range(len(batch))]
         chunks = [as_frames(row, plan) for row in zip(*batch.columns)]
         outputs, summaries, faults = self._streams.feed(rows, chunks, False)
+        faults = faults or [
+            Fault(number, Cause.GUARD, guard["reason"])
+            for guard in plan.length_guards
+            for fed, number in {row.fed: number for number, row in enumerate(rows)}.items()
+            if not holds_at(guard, fed)
+        ]
         raise_errors(faults, batch, model.signature, None, "that code cannot be fed in chunks")
         result = assembled(model, batch, split_frames(plan, outputs, summaries), device)
         self._rows = rows

@@ -38,10 +38,9 @@ def _ours(streamer: Streamer, streams: int) -> Engine:
 def _peer(name: str, model: LiveDenoiser, chunk: np.ndarray, threads: int, folder: Path) -> Engine:
     """It runs the model as rewritten by hand, with the states of all streams stacked."""
     first = model.first_state(len(chunk))
+    graph: Callable[[Sequence[Any]], Sequence[Any]]
     if name == "pytorch":
-
-        def graph(given: Sequence[Any]) -> Sequence[Any]:
-            return model.advance(*map(torch.as_tensor, given))
+        graph = lambda given: model.advance(*map(torch.as_tensor, given))  # noqa: E731
     else:
         path = written(folder / "stream.onnx", model.advance, [model], [torch.from_numpy(chunk), *first])
         graph = _graph_peers.LOADERS[name](threads)(path)
@@ -149,7 +148,7 @@ class StreamSubject:
                 except Exception as failure:
                     result.error = f"cannot run the model: {brief(failure)}"
                     continue
-                result.relative_error = float(error / max(np.linalg.norm(expected), 1e-30))
+                result.relative_error = float(error) / max(float(np.linalg.norm(expected)), 1e-30)
                 if result.precision == "float32" and not result.relative_error <= _TOLERANCE:
                     result.error = "its outputs differ from the reference's, so it was not timed"
                 else:

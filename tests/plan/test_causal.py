@@ -72,3 +72,15 @@ def test_carrying_the_state_equals_reading_everything_again(summary):
 def test_what_looks_ahead_is_refused(summary, options):
     with pytest.raises(NotCausal):
         as_decoder(compiled(summary, **options)[1]._model.unoptimised_plan)
+
+
+def test_a_branch_on_the_length_stays_a_guard():
+    _, forward = compiled(lambda x, _: x[:, -1] * (2 if x.size(1) > 5 else 1))
+    ids, core = torch.randint(V, (1, 3)), forward._model
+    decoder = CompiledModel(Signature((), vocabulary=V), as_decoder(core.unoptimised_plan), core.options)
+    for call in (
+        lambda: forward.chunked().feed(ids),
+        lambda: bigru_rt.Runtime(decoder).prefill().step(ids[:, 0]),
+    ):
+        with pytest.raises(bigru_rt.StrictError, match="a branch on a length"):
+            call()

@@ -279,6 +279,13 @@ def stacked_frames(net, x):
     return net.gru(x[:, : time // 3 * 3].reshape(rows, time // 3, 3 * width))[0]
 
 
+def whole_frames(net, samples):
+    length = samples.size(1)
+    if length % 4:
+        samples = F.pad(samples, (0, 4 - length % 4))
+    return net.gru(samples.reshape(len(samples), -1, 4))[0].flatten(1)[:, :length]
+
+
 def slow_and_fast(net, x):
     slow = net.gru(on_channels(net.pool, x))[0]
     return slow.repeat_interleave(2, 1)[:, : x.size(1)] + x
@@ -345,6 +352,7 @@ CASES = {
     "two rates": Case(
         lambda: Net(slow_and_fast, gru=gru(C, C), pool=nn.AvgPool1d(2, ceil_mode=True)), delay=1
     ),
+    "padded to whole frames": Case(lambda: Net(whole_frames, gru=gru(4, 4)), (), 3, 32),
     "sinusoids": Case(lambda: Net(sinusoids, gru=gru())),
     "table of positions": Case(
         lambda: Net(

@@ -225,13 +225,15 @@ def test_an_interpolation_stays_exact_beyond_the_positions_that_float32_holds():
     assert old.feed(SIGNALS[1]).equal(young.feed(SIGNALS[1])) and old.flush().equal(young.flush())
 
 
-@pytest.mark.parametrize("name", ["denoiser", "explicit state", "spectral U-net", "running mean"])
+@pytest.mark.parametrize("name", ["denoiser", "explicit state", "spectral U-net", "separator"])
 @pytest.mark.parametrize("precision", ["float32", "int8"])
 def test_a_long_chunk_and_threads_give_the_same_bits(name, precision):
     case = CASES[name]
     options = {"precision": precision, **({"state": None} if case.state else {})}
     signal = torch.randn(1, 3000, *case.frame)
-    one, two = (compiled(made(case.make), signal[:, :9], threads=n, **options).open() for n in (1, 2))
+    one, two = (
+        compiled(made(case.make), signal[:, : case.example], threads=n, **options).open() for n in (1, 2)
+    )
     short = torch.cat([one.feed(chunk) for chunk in signal[0].split(7)])
     assert torch.cat([two.feed(chunk) for chunk in signal[0].split([2990, 10])]).equal(short)
 

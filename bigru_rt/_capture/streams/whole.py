@@ -49,11 +49,11 @@ def host_reasons(plan: Plan) -> tuple[str, ...]:
     return tuple({f"{x['label']} has no native kernel": None for x in plan.nodes if x.op == "host"})
 
 
-def _require_any_length(user_model: _WholeSignal, plan: Plan, frames: FramePlan, engine: Engine) -> None:
+def _require_any_length(user_model: _WholeSignal, frames: FramePlan, engine: Engine) -> None:
     """A stream cannot know its length, so where the model branches on that, both ways must agree."""
     lengths = [*range(max(SHORT) + 1, LONG)]
     lengths += [int(frames.longest) + 1] if LONG <= frames.longest + 1 < _LONGEST_PROBE else []
-    for guard in filter(is_about_sizes, plan.effects):
+    for guard in frames.length_guards:
         failing = [n for n in lengths if not holds_at(guard, n)]
         probes = [user_model.prober.at([n]) for n in dict.fromkeys(failing[:1] + failing[-1:])]
         with contextlib.suppress(Unsupported):
@@ -89,7 +89,7 @@ def _require_streamable(user_model: _WholeSignal, plan: Plan, frames: FramePlan,
     if plan.effects:
         about_values = tuple(guard for guard in plan.effects if not is_about_sizes(guard))
         engine = make(optimise(replace(plan, effects=about_values)))
-        _require_any_length(user_model, plan, frames, engine)
+        _require_any_length(user_model, frames, engine)
         _require_any_values(user_model, plan, engine)
 
 

@@ -8,13 +8,25 @@ from .. import build, ops
 from ..graph import Node, Plan, Step, ordered
 from ..optimise import optimise
 from ..simplify import simplify
-from ..sizes import symbol
+from ..sizes import Size, symbol
 from .frame_plan import FramePlan
 from .lengths import NotCausal
 from .step import END_UNKNOWN
 
 
-def _step(form: Plan, token: Node, states: Sequence[Node]) -> Step:
+def _at_length(guard: Node, length: Node) -> Node:
+    new: dict[Node, Node] = {}
+    for node in ordered([guard]):
+        if node.op != "size":
+            new[node] = ops.rebuild(node, [new[x] for x in node.inputs])
+        elif isinstance(node["dim"], Size) and isinstance(offset := node["dim"] - symbol(0), int):
+            new[node] = build.apply("add", length, offset)
+        else:
+            raise NotCausal("it computes with its length")
+    return new[guard]
+
+
+def _step(frames: FramePlan, form: Plan, token: Node, states: Sequence[Node]) -> Step:
     """`states` are the number of tokens so far, and all slots but the summary."""
     count, *slots = states
     clock = build.concat([build.unsqueeze(count, 0), ops.const([END_UNKNOWN])], 0)
@@ -22,7 +34,9 @@ def _step(form: Plan, token: Node, states: Sequence[Node]) -> Step:
     for node in ordered([*form.effects, *form.outputs], new):
         new[node] = ops.rebuild(node, [new[x] for x in node.inputs])
     _, *updates, scores = (new[x] for x in form.outputs)
-    return Step(tuple(new[x] for x in form.effects), (build.apply("add", count, 1), *updates), scores, scores)
+    length = build.apply("add", count, 1)
+    guards = (*(_at_length(guard, length) for guard in frames.length_guards), *(new[x] for x in form.effects))
+    return Step(guards, (length, *updates), scores, scores)
 
 
 def as_decoder(plan: Plan) -> Plan:
@@ -38,7 +52,15 @@ def as_decoder(plan: Plan) -> Plan:
     token, slots = ops.token(), tuple(ops.slot(shape, k) for k, shape in enumerate(shapes))
     zeros = tuple(build.full(shape, 0) for shape in shapes)
     if timing.steady_step > 1:
-        return simplify(Plan((), 0, (), zeros, slots, _step(frames.edge, token, slots)))
+        return simplify(Plan((), 0, (), zeros, slots, _step(frames, frames.edge, token, slots)))
     return simplify(
-        Plan((), 0, (), (), slots, _step(frames.steady, token, slots), _step(frames.edge, token, zeros))
+        Plan(
+            (),
+            0,
+            (),
+            (),
+            slots,
+            _step(frames, frames.steady, token, slots),
+            _step(frames, frames.edge, token, zeros),
+        )
     )

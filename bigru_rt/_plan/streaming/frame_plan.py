@@ -110,7 +110,7 @@ class _Form:
 
         sequences = [x for x in outputs if isinstance(x, Track)]
         if len({x.length for x in sequences}) > 1:
-            raise NotCausal("its outputs differ in length")
+            raise NotCausal("its outputs differ in length; pad them to one length, or compile each alone")
         self.length = sequences[0].length if sequences else Length(0, (0,) * step.hop)
         self.lag, self.frames = 0, build.full((0,), 0)
         if sequences:
@@ -137,6 +137,8 @@ class FramePlan:
     Each step is a forward plan. Its inputs are the frames, the clock (the step's number, and the frames that
     remain) and the slots. Its outputs are the frames and the slots' next values. The last slot is the
     summary: it and the guards are needed only in the last step of a call, and no step reads it.
+
+    Of the guards on the signal's length, the steps check only an upper limit. The rest is left to the caller.
     """
 
     def __init__(self, whole: Plan) -> None:
@@ -145,6 +147,7 @@ class FramePlan:
         if whole.symbols != 1:
             raise NotCausal("it reads a size from a tensor, as packing a sequence does")
         self.whole, self._lengths = whole, Lengths(whole)
+        self.length_guards = [guard for guard in whole.effects if is_about_sizes(guard)]
         self._width = input_width(whole, self._lengths)
         # The first step takes as few frames as it can, so that strides add no delay of their own.
         lags = self._dry_run(0, {}).lags
@@ -189,8 +192,9 @@ class FramePlan:
             max(held) or max(behind),
         )
 
-    def _plan(self, is_edge: bool, steps: Dim) -> Plan:
+    def _plan(self, is_edge: bool, steps: Dim, adds_by_step: bool = False) -> Plan:
         step = StepBuilder(self.timing.hop, self._lead, self._width, is_edge, steps, self._histories)
+        step.adds_by_step = adds_by_step
         form = _Form(self.whole, self._lengths, step)
         guards = [ops.guard(test.node, reason) for test, reason in form.tests]
         if self.longest < math.inf:
@@ -227,6 +231,11 @@ class FramePlan:
     def steady_run(self) -> Plan:
         """Any number of steady steps at once. Its symbol is that number."""
         return self._plan(False, symbol(0))
+
+    @cached_property
+    def exact_run(self) -> Plan:
+        """The same with running sums that round as single steps do. Its loop suits only the CPU."""
+        return self._plan(False, symbol(0), adds_by_step=True)
 
     @property
     def slot_shapes(self) -> list[tuple[int, ...]]:

@@ -136,9 +136,9 @@ class Lengths:
 
     def _longest(self, holds: Callable[[int], bool], reason: str) -> float:
         trials = sorted({self.hop * (2**k + more) for k in range(_DOUBLINGS) for more in (0, 1)})
-        passed = [frames for frames in trials if holds(frames)]
-        if passed[-2:] == trials[-2:]:
+        if any(holds(trials[-1] + phase) for phase in range(self.hop)):
             return math.inf
+        passed = [frames for frames in trials if holds(frames)]
         if len(passed) < 3 or passed != trials[trials.index(passed[0]) :][: len(passed)]:
             raise NotCausal(f"it depends on the signal's length, through {reason}")
         multiples = range(passed[-1], 2 * passed[-1] + 1, self.hop)

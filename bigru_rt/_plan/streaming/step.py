@@ -49,6 +49,7 @@ class StepBuilder:
         self.number, self.remaining = (build.select(self.clock, 0, k) for k in range(2))
         self.updates: dict[Node, Node] = {}  # each slot's next value
         self.first_step, self.steady_step = 0, 0
+        self.adds_by_step = False  # whether several steps add up a running sum as single steps would
 
     def slot(self, shape: Shape) -> Node:
         """It begins as zeros."""

@@ -49,7 +49,7 @@ class StreamEngine:
         self.backend = NativeStreams(
             self.plan, engine, *shapes or ((timing.input_width,), (timing.output_width,))
         )
-        self._feed = LongChunks(self.backend, PortableStreams(self.plan, model.engine)).feed
+        self._feed = LongChunks(self.backend, PortableStreams(self.plan, model.engine, is_exact=True)).feed
         if shapes:
             self.feed_one, self.feed_stacked = self.backend.feed_one, self.backend.feed_stacked
 

@@ -23,7 +23,7 @@ class LongChunks:
 
     @cached_property
     def _gives_the_same_bits(self) -> bool:
-        """Not where the two ways add in another order, as they do in a running sum."""
+        """Not where the two ways add in another order, as they do for a mean of the whole signal."""
         timing = self._at_once.frames.timing
         shape = ((timing.steady_step + _STEPS_COMPARED) * timing.hop, timing.input_width)
         chunk = np.random.default_rng(0).random(shape, np.float32) * 2  # which are valid ids too

@@ -63,8 +63,12 @@ class _Progress:
 
 
 class PortableStreams:
-    def __init__(self, frames: FramePlan, engine: FallbackEngine) -> None:
-        self.frames, self._engine = frames, engine
+    def __init__(self, frames: FramePlan, engine: FallbackEngine, is_exact: bool = False) -> None:
+        self.frames, self._engine, self._is_exact = frames, engine, is_exact
+
+    @property
+    def _run(self) -> Plan:
+        return self.frames.exact_run if self._is_exact else self.frames.steady_run
 
     @cached_property
     def fresh_slots(self) -> Slots:
@@ -111,7 +115,7 @@ class PortableStreams:
         most_steps = len(longest) // timing.hop + 1
 
         def prepare(placement: Placement) -> None:
-            for plan, steps in ((self.frames.edge, 1), (self.frames.steady_run, most_steps)):
+            for plan, steps in ((self.frames.edge, 1), (self._run, most_steps)):
                 if isinstance(engine := placement.engine_for(plan, options), PreparesShapes):
                     frames = np.resize(longest, (steps * timing.hop, timing.input_width))
                     row = (frames, np.array([timing.steady_step, END_UNKNOWN]), *self.fresh_slots)
@@ -147,7 +151,7 @@ class PortableStreams:
         slots = map(np.stack, zip(*(row.slots for row in running)))
         symbols = np.array(counts, np.int64)[:, None] if steady else np.empty((len(running), 0), np.int64)
         batch = Batch(symbols, [frames, np.array(clocks, np.float32), *slots])
-        outputs, faults = self._forward(self.frames.steady_run if steady else self.frames.edge, batch)
+        outputs, faults = self._forward(self._run if steady else self.frames.edge, batch)
         if faults:
             return [fault._replace(row=numbers[fault.row]) for fault in faults]
         for row, count, (result, *updates) in zip(running, counts, zip(*outputs)):
