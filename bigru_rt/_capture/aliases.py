@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import numpy as np
+import torch
 from torch import Tensor, nn
 
 from .._plan import build, ops
@@ -24,7 +25,7 @@ def unsupported(reason: str, shape: tuple[Dim, ...]) -> Node:
 
 
 def storage_of(tensor: Tensor) -> int:
-    return tensor.untyped_storage().data_ptr()
+    return tensor.untyped_storage().data_ptr() if tensor.layout == torch.strided else id(tensor)
 
 
 class Write(NamedTuple):
@@ -153,6 +154,8 @@ class Aliases:
 
     @staticmethod
     def _layout(tensor: Tensor) -> Hashable:
+        if tensor.layout != torch.strided:
+            return id(tensor)
         return tensor.data_ptr(), tensor.shape, tensor.stride(), tensor.dtype
 
     def knows(self, tensor: Tensor) -> bool:

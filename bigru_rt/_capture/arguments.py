@@ -30,7 +30,7 @@ def map_arguments(value: Any, change: Callable[[Any], Any]) -> Any:
 
 def to_array(tensor: torch.Tensor) -> np.ndarray:
     """A tensor as the plan holds it: float32, a complex number as a last axis of 2."""
-    tensor = tensor.detach().cpu()
+    tensor = tensor.detach().cpu().to_dense()
     return (torch.view_as_real(tensor.resolve_conj()) if tensor.is_complex() else tensor).float().numpy()
 
 

@@ -117,7 +117,7 @@ class _Trials:
         except Exception:
             return None
 
-    def batch_error(self, row: Inputs, axes: Axes) -> float | None:
+    def batch_error(self, row: Inputs, axes: Axes, in_every_result: bool = False) -> float | None:
         """How far two rows together are from each alone. None if the model rejects even one."""
         if (alone := self.results(row)) is None:
             return None
@@ -130,7 +130,7 @@ class _Trials:
             for together, a, b in zip(both or (), alone, second)
             if a.numel() and together.numel() == a.numel() + b.numel()
         ]
-        return max(gaps, default=math.inf)
+        return math.inf if in_every_result and len(gaps) < len(alone) else max(gaps, default=math.inf)
 
     def is_random(self, row: Inputs) -> bool:
         return _differ(self.results(row) or [], self.results(row) or [])
@@ -170,7 +170,9 @@ def _other_axes(trials: _Trials, example: Inputs, free: Sequence[bool], must_sho
     one_at_a_time = None
     for axes in _candidates(example, free):
         row = _first_row(example, axes)
-        if (error := trials.batch_error(row, axes)) is None:
+        # An example of one batch-first row needs more than some results to be taken for several rows.
+        splits_a_row = must_show and len(example[0]) == 1 < example[0].shape[axes[0]]
+        if (error := trials.batch_error(row, axes, in_every_result=splits_a_row)) is None:
             continue
         is_batch, is_one_row = error < _ROUNDING, example[0].shape[axes[0]] == 1
         is_same_either_way = is_batch and is_one_row and len(example[0]) == 1

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
+from .aliases import storage_of
 from .probes import Row
 from .sandbox import Survey
 from .settings import same_random_state
@@ -18,7 +19,7 @@ from .user_model import UserModel
 def _contents(survey: Survey) -> dict[tuple[int, str], Any]:
     def summary(leaf: Any) -> Any:
         if isinstance(leaf, Tensor):
-            return id(leaf), leaf.is_inference() or leaf._version, leaf.data_ptr()
+            return id(leaf), leaf.is_inference() or leaf._version, storage_of(leaf)
         return repr(leaf) if isinstance(leaf, (int, float, str)) else id(leaf)
 
     return {place: (summary(leaf), leaf) for place, leaf in survey.leaves()}

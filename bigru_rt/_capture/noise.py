@@ -160,8 +160,17 @@ class KeyedNoise(TorchFunctionMode):
         with unwatched():
             return not torch.equal(torch.get_rng_state(), self._generator_state)
 
+    def _initialised(self, function: Any, args: Any, kwargs: Any) -> Any:
+        """A layer that is made within a call, to be given weights, does not seed the generator."""
+        result = function(*args, **kwargs)
+        with unwatched():
+            self._generator_state = torch.get_rng_state()
+        return result
+
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name, kwargs = name_of(function), kwargs or {}
+        if getattr(function, "__module__", None) == "torch.nn.init" and not self._is_seeded_by_model():
+            return self._initialised(function, args, kwargs)
         draw = None if name.startswith("__") else getattr(self._draws, name.removeprefix("_"), None)
         if draw is not None and kwargs.get("generator") is None and not self._is_seeded_by_model():
             options = {k: v for k, v in kwargs.items() if k not in (*_ABOUT_THE_RESULT, "generator")}

@@ -188,12 +188,14 @@ def escaped(number: Any) -> Any:
 class _Guarded:
     """Answers C++, which asks a symbolic number's node for its value."""
 
-    def __init__(self, value: float) -> None:
-        self._value = value
+    def __init__(self, number: Traced) -> None:
+        self._number = number
 
     def __getattr__(self, name: str) -> Callable[..., Any]:
-        facts = {"is_int": isinstance(self._value, int), "is_float": isinstance(self._value, float)}
-        return lambda *_: facts.get(name, False if name.startswith("is_") else self._value)
+        if not name.startswith("is_"):
+            return lambda *_: self._number.escaped()
+        facts = {"is_int": isinstance(self._number, int), "is_float": isinstance(self._number, float)}
+        return lambda *_: facts.get(name, False)
 
 
 class Traced:
@@ -235,7 +237,7 @@ class Traced:
 
     @property
     def node(self) -> _Guarded:
-        return _Guarded(self.escaped())
+        return _Guarded(self)
 
     def __hash__(self) -> int:
         if not is_traced(self):

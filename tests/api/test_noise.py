@@ -87,7 +87,7 @@ def test_a_seed_fixes_a_forward_pass_everywhere(tmp_path):
 def test_a_row_that_falls_back_draws_the_same_numbers():
     def model(x):
         noise = torch.randn_like(x)
-        return noise + 0 * x.quantile(0.5) if x.max() > 1000 else noise
+        return noise + 0 * x.nanquantile(0.5) if x.max() > 1000 else noise
 
     fast = bigru_rt.compile_forward(model, example=(torch.ones(1, 5),), **STRICT | {"strict": False})
     with pytest.warns(bigru_rt.FallbackWarning):

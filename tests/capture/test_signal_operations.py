@@ -84,7 +84,57 @@ def distributed(x):
     )
 
 
+def linear_algebra(x):
+    square = x.unflatten(2, (2, 3))[..., [0, 1, 0], :] * torch.eye(3).flip(0) + 4 * torch.eye(3).roll(1, 0)
+    spread, right = square @ square.mT + torch.eye(3), x.unflatten(2, (3, 2))
+    normal = distributions.MultivariateNormal(x[..., :3], spread)
+    return flat(
+        *(square.inverse(), square.det(), spread.logdet(), torch.linalg.cholesky(spread, upper=True)),
+        *(torch.linalg.solve(square, right), torch.linalg.solve(square, x[..., 3:])),
+        torch.linalg.solve_triangular(spread, right.mT, upper=True, left=False),
+        *(normal.log_prob(x[..., 3:]), normal.entropy(), torch.linalg.cross(x[..., :3], x[..., 3:])),
+    )
+
+
+def losses(x):
+    y, chances = x.cos(), x.softmax(-1)
+    totals = F.mse_loss(x, y), F.l1_loss(x, y, reduction="sum"), F.kl_div(x, chances, reduction="batchmean")
+    return flat(
+        *(F.huber_loss(x, y, "none", 0.5), F.smooth_l1_loss(x, y, reduction="none", beta=2)),
+        F.binary_cross_entropy(chances, y.abs(), y, reduction="none"),
+        F.kl_div(x, y, reduction="none", log_target=True),
+        torch.stack(totals)[None],
+    )
+
+
+def rarer(x):
+    row, places = x[0], ids(x)[0]
+    return flat(
+        *(x.quantile(0.3, 2), x.quantile(torch.tensor([0, 0.45, 1]), 1, True).transpose(0, 1)),
+        *(
+            x.sinc(),
+            (x.abs() + 1).acosh(),
+            x.log().fmax(x / 2),
+            x.fmin(x.sqrt()),
+            torch.special.entr(x.relu()),
+        ),
+        *(F.local_response_norm(x.mT, 3, 0.5), x.rot90(3, (1, 2)), torch.dstack([x, x[..., 0]])),
+        *(F.affine_grid(x[:, 0].view(1, 2, 3), (1, 1, 3, x.size(1)), aligned) for aligned in (False, True)),
+        *(F.max_pool3d(image(x)[:, None], (2, 1, 2)), F.adaptive_avg_pool3d(image(x)[:, None], (1, None, 2))),
+        *(x.repeat_interleave(places + 1, 1), (row @ row.T).fill_diagonal_(3)[None], reversed(row)[None]),
+        nn.utils.rnn.pad_sequence([row[:2], row, row[1:]], True, -1)[None],
+        row[0].index_put((places,), row[:, 1], accumulate=True)[None],
+        torch.column_stack([row, places, row.inner(row[0])])[None] + (row.T @ row).trace() + x.dist(x.sin()),
+        torch.conv_tbc(x.transpose(0, 1), TABLE[:4, :3].reshape(2, C, 1).contiguous(), BOUNDS[:1], 1).permute(
+            1, 0, 2
+        ),
+    )
+
+
 FUNCTIONS = {
+    "linear algebra": linear_algebra,
+    "losses": losses,
+    "rarer": rarer,
     "topk": lambda x: flat(*x.topk(3), *x.topk(1, 1, largest=False), *x.kthvalue(2), *x.median(1)),
     "sort": lambda x: flat(*x.sort(1), x.argsort(descending=True), torch.bucketize(x, BOUNDS, right=True)),
     "running": lambda x: flat(*x.cummax(1), *x.cummin(-1), x.cumprod(1), x.logcumsumexp(1), x.prod(-1)),

@@ -106,7 +106,7 @@ def test_compiles_once_and_notices_changes(change):
     "twist",
     [
         lambda ids, logits: logits.flip(1) if len(str(ids.size(1))) == 2 else logits,
-        lambda ids, logits: logits + logits.quantile(0.3, 1, keepdim=True),
+        lambda ids, logits: logits + logits.nanquantile(0.3, 1, keepdim=True),
         lambda ids, logits: logits.roll(len(set(ids[0].tolist())), 1),
     ],
 )

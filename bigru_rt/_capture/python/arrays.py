@@ -158,6 +158,9 @@ class TracedArray(np.lib.mixins.NDArrayOperatorsMixin):
     def __iter__(self) -> Iterator[Any]:
         return (TracedArray(row) if row.dim() else row.item() for row in self.tensor.unbind())
 
+    def __reversed__(self) -> Iterator[Any]:
+        return reversed([*iter(self)])
+
     def __len__(self) -> int:
         return len(self.tensor)
 

@@ -13,6 +13,8 @@ from . import (
     fourier,
     indexing,
     layers,
+    linear_algebra,
+    losses,
     masks,
     products,
     recurrent,

@@ -11,10 +11,13 @@ import torch
 
 from ..._plan import build, ops
 from ..._plan.graph import Node
-from ..._plan.sizes import product
+from ..._plan.sizes import Dim, product
+from ..exactness import everywhere
 from ..trace import Unsupported
 from . import shapes
-from .indexing import gather, get_item
+from .arithmetic import masked_fill
+from .convolution import convolution
+from .indexing import get_item
 from .masks import true_places
 from .reductions import mean, norm, reduce, softmax
 from .registry import RULES, Index, apply, call, listed, result_dtype, rule, sizes, trace
@@ -101,18 +104,64 @@ def embedding_bag(
     return total if mode == "sum" else apply("div", total, apply("max", reduce("sum", counts, 1), 1))
 
 
-@rule("nll_loss")
-def nll_loss(
-    input: Node, target: Node, ignore_index: int = -100, reduction: str = "mean", **others: Any
-) -> Node:
-    if any(others.values()) or target.rank != input.rank - 1 or input.rank < 2:
-        raise Unsupported("these options of a loss")
-    counts = apply("ne", target, ignore_index)
-    picked = build.select(gather(input, 1, build.unsqueeze(apply("mul", target, counts), 1)), 1, 0)
-    losses = apply("where", counts, apply("neg", picked), 0)
-    if reduction == "none":
-        return losses
-    return apply("div", reduce("sum", losses), reduce("sum", counts) if reduction == "mean" else 1)
+@rule("affine_grid")
+def affine_grid(theta: Node, size: Any, align_corners: bool | None = None) -> Node:
+    _, _, height, width = sizes([size])
+
+    def centres(count: Dim) -> Node:
+        doubled = apply("sub", apply("mul", ops.iota(count), 2), count - 1)
+        return apply("div", doubled, trace().maximum(count - 1, 1) if align_corners else count)
+
+    across, down, shift = (build.arrange(build.select(theta, 2, k), (0, None, None, 1)) for k in range(3))
+    columns, rows = build.reshape(centres(width), (width, 1)), build.reshape(centres(height), (height, 1, 1))
+    return apply("add", apply("add", apply("mul", across, columns), apply("mul", down, rows)), shift)
+
+
+@rule("local_response_norm")
+def local_response_norm(x: Node, size: int, alpha: float = 1e-4, beta: float = 0.75, k: float = 1) -> Node:
+    squares = build.pad(apply("mul", x, x), 1, size // 2, (size - 1) // 2, ops.const(0))
+    nearby = mean(shapes.unfold(squares, 1, size, 1), -1)
+    return apply("div", x, apply("pow", apply("add", apply("mul", nearby, alpha), k), beta))
+
+
+@rule("repeat_interleave")
+def repeat_interleave(x: Node, repeats: Any, dim: int | None = None, output_size: Any = None) -> Node:
+    x, axis = (build.flatten(x), 0) if dim is None else (x, dim % x.rank)
+    if not isinstance(repeats, Node) or product(repeats.shape) == 1:
+        return shapes.repeated(x, axis, trace().dim(repeats), whole=False)
+    trace().assume_equal(repeats.shape[0], x.shape[axis])
+    trace().guard(everywhere(apply("le", 0, repeats)), "a negative number of repeats")
+    total = reduce("sum", repeats)
+    trace().scalars[total] = call.get().result.shape[axis]
+    count = trace().dim(total, least=0)
+    # Each place takes the item whose number is that of the runs that have ended by then.
+    ends = build.put(build.full((count + 1,), 0), ops.cumsum(repeats), build.full(repeats.shape, 1), add=True)
+    return build.take(x, axis, build.narrow(ops.cumsum(ends), 0, 0, count))
+
+
+@rule("fill_diagonal")
+def fill_diagonal(x: Node, fill_value: Any) -> Node:
+    rows, columns = x.shape
+    return masked_fill(x, apply("eq", shapes.offsets_from_diagonal(rows, columns), 0), fill_value)
+
+
+@rule("rot90")
+def rot90(x: Node, k: int = 1, dims: Sequence[int] = (0, 1)) -> Node:
+    for _ in range(k % 4):
+        x = shapes.transpose(shapes.flip(x, dims[1]), *dims)
+    return x
+
+
+@rule("linalg_cross")
+def cross(a: Node, b: Node, dim: int = -1) -> Node:
+    def term(shift: int) -> Node:
+        return apply("mul", shapes.roll(a, shift, dim), shapes.roll(b, -shift, dim))
+
+    return apply("sub", term(-1), term(1))
+
+
+def _at_least_3d(x: Node) -> Node:
+    return x if x.rank > 2 else build.reshape(x, (*(1, 1, *x.shape)[-2:], 1))
 
 
 def _known(x: Node) -> Node:
@@ -143,8 +192,26 @@ _FORMULAS: dict[str, Callable[..., Any]] = {
     "pairwise_distance": lambda a, b, p=2, eps=1e-6, keepdim=False: norm(
         apply("add", apply("sub", a, b), eps), p, -1, keepdim
     ),
-    "cross_entropy": lambda input, target, **options: nll_loss(
-        softmax(input, 1, log=True), target, **options
+    "cross": lambda a, b, dim: cross(a, b, dim),
+    "dist": lambda a, b, p=2: norm(apply("sub", a, b), p),
+    "trace": lambda x: reduce("sum", diagonal(x)),
+    "inner": lambda a, b: RULES["tensordot"](a, b, ([-1], [-1])),
+    "__rmatmul__": lambda a, b: RULES["matmul"](b, a),
+    "__contains__": lambda x, element: reduce("max", apply("eq", x, element)),
+    "__reversed__": lambda x: shapes.flip(x, 0),
+    "atleast_1d": lambda x: build.expand(x, (*[1] * (1 - x.rank), *x.shape)),
+    "atleast_2d": lambda x: build.expand(x, (*[1] * (2 - x.rank), *x.shape)),
+    "atleast_3d": _at_least_3d,
+    "dstack": lambda parts: shapes.concat([*map(_at_least_3d, parts)], 2),
+    "row_stack": shapes.vstack,
+    "column_stack": lambda parts: shapes.concat(
+        [x if x.rank > 1 else build.reshape(x, (product(x.shape), 1)) for x in parts], 1
+    ),
+    "unsafe_chunk": shapes.chunk,
+    "unsafe_split unsafe_split_with_sizes": shapes.split,
+    "special_logsumexp": RULES["logsumexp"],
+    "conv_tbc": lambda x, weight, bias, pad=0: build.move(
+        convolution(build.move(x, 0, 2), shapes.reverse_axes(weight), bias, 1, pad), 2, 0
     ),
     "softmin": lambda x, dim=None, _stacklevel=None: softmax(apply("neg", x), dim),
     "linalg_vecdot": lambda a, b, dim=-1: reduce("sum", apply("mul", a, b), dim),

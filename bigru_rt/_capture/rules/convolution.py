@@ -1,4 +1,4 @@
-"""Convolution and pooling in one or two dimensions."""
+"""Convolution in one or two dimensions, and pooling."""
 
 from __future__ import annotations
 
@@ -180,7 +180,7 @@ def adaptive_pool(fn: str, count: int, x: Node, output_size: Any, return_indices
     return x
 
 
-for _count in (1, 2):
+for _count in (1, 2, 3):
     rule(f"max_pool{_count}d")(functools.partial(_max_pool, _count))
     rule(f"avg_pool{_count}d")(functools.partial(_average_pool, _count))
     rule(f"adaptive_max_pool{_count}d")(functools.partial(adaptive_pool, "max", _count))

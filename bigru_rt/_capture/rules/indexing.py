@@ -3,7 +3,10 @@
 from __future__ import annotations
 
 import functools
+from collections.abc import Sequence
 from typing import Any
+
+import torch
 
 from ..._plan import build, ops
 from ..._plan.graph import Node
@@ -12,7 +15,7 @@ from ..numbers import as_node
 from ..trace import Unsupported
 from .arithmetic import in_result_dtype
 from .masks import coordinates
-from .registry import Index, apply, expand, rule, trace
+from .registry import Index, apply, call, expand, rule, trace
 
 
 def _position(index: Any, size: Dim) -> Dim:
@@ -225,6 +228,14 @@ rule("scatter")(functools.partial(_scatter, False))
 rule("scatter_add")(functools.partial(_scatter, True))
 rule("index_fill index_copy")(functools.partial(_index_put, False))
 rule("index_add")(functools.partial(_index_put, True))
+
+
+@rule("index_put")
+def index_put(x: Node, indices: Sequence[Node], values: Node, accumulate: bool = False) -> Node:
+    given = call.get().args[1]
+    key = [Index(k, real.dtype == torch.bool, int(real.count_nonzero())) for k, real in zip(indices, given)]
+    places = get_item(_places(x.shape), tuple(key))
+    return _put(x, places, _fitted(values, places.rank), accumulate)
 
 
 @rule("one_hot")

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -11,7 +12,9 @@ from ..._plan.sizes import Dim
 from ..exactness import everywhere
 from ..numbers import as_node
 from ..trace import Unsupported
+from .arithmetic import in_result_dtype
 from .registry import apply, call, rule, trace
+from .shapes import stack
 
 
 class Packing(NamedTuple):
@@ -104,6 +107,12 @@ def unpack(data: Node, batch_sizes: Node, batch_first: bool, padding: Any, total
 
 
 @rule("pad_sequence")
-def pad_sequence(sequences: Sequence[Node], batch_first: bool = False, *_: Any) -> Node:
-    (only,) = sequences
-    return build.unsqueeze(only, 0 if batch_first else 1)
+def pad_sequence(
+    sequences: Sequence[Node], batch_first: bool = False, padding_value: Any = 0, padding_side: str = "right"
+) -> Node:
+    longest = functools.reduce(trace().maximum, (x.shape[0] for x in sequences))
+    padded = []
+    for x in sequences:
+        gaps = (0, longest - x.shape[0])[:: 1 if padding_side == "right" else -1]
+        padded.append(build.pad(x, 0, gaps[0], gaps[1], as_node(in_result_dtype(padding_value))))
+    return stack(padded, 0 if batch_first else 1)

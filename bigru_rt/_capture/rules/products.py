@@ -20,7 +20,7 @@ def linear(input: Node, weight: Node, bias: Node | None = None) -> Node:
     return build.linear(expand(input, (*input.shape[:-1], weight.shape[1])), weight, bias)
 
 
-@rule("matmul __matmul__ mm bmm mv dot linalg_matmul")
+@rule("matmul __matmul__ mm bmm mv dot linalg_matmul _sparse_mm spmm")
 def matmul(a: Node, other: Node | None = None, mat2: Node | None = None) -> Node:
     b = other or mat2
     assert b is not None

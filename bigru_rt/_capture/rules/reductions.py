@@ -93,7 +93,8 @@ def norm(x: Node, p: Any = 2, dim: Any = None, keepdim: bool = False, ord: Any =
 
 @rule("linalg_norm")
 def vector_or_frobenius_norm(x: Node, ord: Any = None, dim: Any = None, keepdim: bool = False) -> Node:
-    if ord is not None and len(axes_of(x, dim)) > 1:
+    is_vector = sum(x.shape[axis] != 1 for axis in axes_of(x, dim)) <= 1
+    if ord not in (None, "fro") and len(axes_of(x, dim)) > 1 and not (ord == 2 and is_vector):
         raise Unsupported("a matrix norm")
     return norm(x, ord, dim, keepdim)
 

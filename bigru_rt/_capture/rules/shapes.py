@@ -93,7 +93,7 @@ def expand_as(x: Node, other: Node) -> Node:
     return expand(x, other.shape)
 
 
-def _repeated(x: Node, axis: int, times: Dim, whole: bool) -> Node:
+def repeated(x: Node, axis: int, times: Dim, whole: bool) -> Node:
     before, size, after = x.shape[:axis], x.shape[axis], x.shape[axis + 1 :]
     if times == 1 or size == 1:
         return build.expand(x, (*before, size * times, *after))
@@ -107,14 +107,8 @@ def repeat(x: Node, *dims: Any) -> Node:
     counts = sizes(dims)
     x = build.expand(x, [1] * (len(counts) - x.rank) + list(x.shape))
     for axis, times in enumerate(counts, x.rank - len(counts)):
-        x = _repeated(x, axis, times, whole=True)
+        x = repeated(x, axis, times, whole=True)
     return x
-
-
-@rule("repeat_interleave")
-def repeat_interleave(x: Node, repeats: Any, dim: int | None = None) -> Node:
-    x = build.flatten(x) if dim is None else x
-    return _repeated(x, (dim or 0) % x.rank, trace().dim(repeats), whole=False)
 
 
 @rule("cat concat concatenate")

@@ -7,6 +7,9 @@ from typing import Any
 
 from ..._plan import build, ops
 from ..._plan.graph import Node
+from ..exactness import ceil
+from ..numbers import as_node
+from ..trace import Unsupported
 from .reductions import as_result_dtype, reduce
 from .registry import apply, rule, trace
 
@@ -53,6 +56,24 @@ def median(x: Node, dim: int | None = None, keepdim: bool = False) -> Node | Ran
     return apply("where", has_nan, highest, values), apply(
         "where", has_nan, reduce("argmax", x, dim, keepdim), indices
     )
+
+
+@rule("quantile")
+def quantile(
+    x: Node, q: Any, dim: int | None = None, keepdim: bool = False, interpolation: str = "linear"
+) -> Node:
+    if interpolation != "linear" or (dim is None and keepdim):
+        raise Unsupported("these options of quantile")
+    x, axis = (build.flatten(x), 0) if dim is None else (x, dim % x.rank)
+    ordered, shares = build.move(sort(x, axis)[0], axis, 0), as_node(q)
+    ranks = apply("mul", shares, x.shape[axis] - 1)
+    lower = apply("floor", ranks)
+    below, above = (build.take(ordered, 0, places) for places in (lower, ceil(ranks)))
+    weights = build.reshape(apply("sub", ranks, lower), (*shares.shape, *[1] * (x.rank - 1)))
+    result = apply("add", below, apply("mul", weights, apply("sub", above, below)))
+    highest = reduce("max", x, axis)
+    result = apply("where", apply("ne", highest, highest), highest, result)
+    return build.unsqueeze(result, shares.rank + axis) if keepdim else result
 
 
 @rule("searchsorted")

@@ -9,8 +9,7 @@ from typing import Any
 from ..._plan import build
 from ..._plan.graph import Node
 from ..numbers import as_node
-from ..trace import Unsupported
-from .arithmetic import clamp, softplus, truth
+from .arithmetic import clamp, truth
 from .reductions import reduce
 from .registry import apply, rule, trace
 
@@ -54,20 +53,10 @@ def logit(x: Node, eps: float | None = None) -> Node:
     return apply("log", apply("div", x, apply("sub", 1, x)))
 
 
-def _times_log(x: Any, logarithm: Node) -> Node:
+def times_log(x: Any, logarithm: Node) -> Node:
     """0 where x is, unless the logarithm is NaN."""
     vanishes = apply("min", apply("eq", x, 0), apply("eq", logarithm, logarithm))
     return apply("where", vanishes, 0, apply("mul", x, logarithm))
-
-
-@rule("binary_cross_entropy_with_logits")
-def binary_cross_entropy_with_logits(
-    input: Node, target: Node, weight: Node | None = None, reduction: str = "mean", **others: Any
-) -> Node:
-    if reduction != "none" or any(value is not None for value in others.values()):
-        raise Unsupported("these options of a loss")
-    loss = apply("add", apply("mul", apply("sub", 1, target), input), softplus(apply("neg", input)))
-    return loss if weight is None else apply("mul", loss, weight)
 
 
 @rule("isclose")
@@ -95,10 +84,23 @@ _FORMULAS: dict[str, Callable[..., Node]] = {
         "mul", apply("sub", apply("log1p", x), apply("log1p", apply("neg", x))), 0.5
     ),
     "hypot": lambda x, other: apply("sqrt", apply("add", apply("mul", x, x), apply("mul", other, other))),
+    "acosh arccosh": lambda x: apply(
+        "log", apply("add", x, apply("mul", *(apply("sqrt", apply("add", x, n)) for n in (-1, 1))))
+    ),
+    "sinc special_sinc": lambda x: apply(
+        "where", apply("eq", x, 0), 1, apply("div", apply("sin", turn := apply("mul", x, math.pi)), turn)
+    ),
+    "special_entr": lambda x: apply(
+        "where", apply("lt", x, 0), -math.inf, apply("neg", times_log(x, apply("log", x)))
+    ),
+    "fmax": lambda x, other: apply("where", apply("max", apply("lt", x, other), apply("ne", x, x)), other, x),
+    "fmin": lambda x, other: apply("where", apply("max", apply("lt", other, x), apply("ne", x, x)), other, x),
+    "special_expm1": lambda x: apply("expm1", x),
+    "special_log1p": lambda x: apply("log1p", x),
     "exp2 special_exp2": lambda x: apply("pow", 2, x),
     "special_gammaln": lambda x: apply("lgamma", x),
-    "xlogy special_xlogy": lambda x, other: _times_log(x, apply("log", other)),
-    "special_xlog1py": lambda x, other: _times_log(x, apply("log1p", other)),
+    "xlogy special_xlogy": lambda x, other: times_log(x, apply("log", other)),
+    "special_xlog1py": lambda x, other: times_log(x, apply("log1p", other)),
     "frac": lambda x: apply("sub", x, apply("trunc", x)),
     "sgn": lambda x: apply("sub", apply("lt", 0, x), apply("lt", x, 0)),
     "heaviside": lambda x, values: apply("where", apply("eq", x, 0), values, apply("lt", 0, x)),

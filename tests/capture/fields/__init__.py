@@ -1,1 +1,1 @@
-"""Small models, each written in the manner of a published kind. Their idioms are the point, not their style."""
+"""Small models, each written in the manner of a published kind, idioms and all."""

@@ -300,7 +300,7 @@ class WaveUNet(Model):
             valid = max(math.ceil((valid - 4) / 2) + 1, 1)
         for _ in self.up:
             valid = (valid - 1) * 2 + 4
-        x, skips = F.pad(wave / (1e-3 + spread), (0, int(math.ceil(valid / 1)) - length)), []
+        x, skips = F.pad(wave / (1e-3 + spread), (0, math.ceil(valid / 1) - length)), []
         for layer in self.down:
             skips.append(x := layer(x))
         x = self.lstm(x.permute(2, 0, 1))[0].permute(1, 2, 0)

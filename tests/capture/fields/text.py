@@ -355,6 +355,6 @@ class PointerNetwork(Model):
             scores[visited] = -np.inf
             tour.append(scores.softmax(1).max(1)[1])
             visited = visited.clone()
-            visited[[row for row in range(rows)], tour[-1]] = True
+            visited[list(range(rows)), tour[-1]] = True
             x = points[torch.arange(rows), tour[-1].data, :]
         return torch.stack(tour, 1)
