@@ -8,6 +8,7 @@ Python's float arithmetic on sizes is a `Real`, which `to_int` turns into a size
 from __future__ import annotations
 
 import contextlib
+import functools
 import itertools
 import math
 import operator
@@ -61,7 +62,22 @@ class Size:
     def __rfloordiv__(self, other: Dim) -> Dim:
         return floor_divide(other, self)
 
+    # Sizes share their parts, so without these caches a deep one would take exponential time.
+    def __hash__(self) -> int:
+        return self._hash
+
     def __repr__(self) -> str:
+        return self._text
+
+    @functools.cached_property
+    def _hash(self) -> int:
+        return hash(self.terms)
+
+    def __reduce__(self) -> tuple[type, tuple[Any]]:
+        return Size, (self.terms,)  # another process hashes strings differently
+
+    @functools.cached_property
+    def _text(self) -> str:
         def name(atom: Atom) -> str:
             if atom.kind == "int":
                 return f"int({atom.left})"
@@ -142,6 +158,7 @@ def _exact_quotient(a: Dim, b: Size) -> Dim | None:
     return None
 
 
+@functools.lru_cache(maxsize=8192)
 def bounds(dim: Dim) -> tuple[float, float]:
     """An interval that holds the size for every row."""
     low = high = 0.0
@@ -252,8 +269,24 @@ def real(fn: str, *operands: Number) -> Real | float:
 def to_int(x: Number) -> Dim:
     """Python's `int(x)`. Apply `floor`, `ceil` or `round` first for another rounding."""
     if isinstance(x, Real):
-        return _atom("int", x)
+        exact = _rounded_quotient(x)
+        return _atom("int", x) if exact is None else exact
     return _truncated(x) if isinstance(x, float) else x
+
+
+def _rounded_quotient(x: Real) -> Dim | None:
+    """`int(n / k)`, `floor(n / k)` and `ceil(n / k)` in integers, which float64 gives exactly."""
+    rounding, quotient = (x.fn, x.operands[0]) if x.fn in ("floor", "ceil", "trunc") else ("trunc", x)
+    if not (isinstance(quotient, Real) and quotient.fn == "div"):
+        return None
+    size, divisor = quotient.operands
+    if not (
+        isinstance(size, Size) and isinstance(divisor, float) and divisor.is_integer() and 0 < divisor < 2**20
+    ):
+        return None
+    if rounding == "ceil":
+        return (size + int(divisor) - 1) // int(divisor)
+    return size // int(divisor) if rounding == "floor" or at_least(size, 0) else None
 
 
 def _truncated(x: float) -> int:

@@ -245,11 +245,14 @@ def grid_sample(
         raise Unsupported("this kind of grid_sample")
     rows, channels, height, width = input.shape
 
+    def within(place: Node, size: Dim) -> Node:
+        return apply("where", apply("lt", 0, place), apply("min", place, size - 1), 0)  # NaN too
+
     def neighbours(axis: int, size: Dim) -> list[tuple[Node, Node]]:
         """Their places along one axis, and their weights."""
         at = apply("add", build.select(grid, -1, axis), 1)
         at = apply("mul", at, size - 1) if align_corners else apply("sub", apply("mul", at, size), 1)
-        at = apply("div", at, 2) if padding_mode == "zeros" else clamp(apply("div", at, 2), 0, size - 1)
+        at = apply("div", at, 2) if padding_mode == "zeros" else within(apply("div", at, 2), size)
         below = apply("round" if mode == "nearest" else "floor", at)
         past = apply("sub", at, below)
         pairs = (
@@ -257,7 +260,7 @@ def grid_sample(
             if mode == "nearest"
             else [(below, apply("sub", 1, past)), (apply("add", below, 1), past)]
         )
-        inside = [clamp(place, 0, size - 1) for place, _ in pairs]
+        inside = [within(place, size) for place, _ in pairs]
         return [
             (kept, apply("mul", weight, apply("eq", kept, place)))
             for kept, (place, weight) in zip(inside, pairs)

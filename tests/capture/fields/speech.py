@@ -279,15 +279,17 @@ class FullBandAndSubBand(Model):
 class WaveUNet(Model):
     """Demucs: it pads to a length that its strides divide, and trims its skips."""
 
-    lengths = (70, 2, 9, 64, 333)
+    lengths = (200, 2, 9, 64, 1333)
 
     def __init__(self):
         super().__init__()
         self.down = nn.ModuleList(
             nn.Sequential(nn.Conv1d(a, b, 4, 2), nn.ReLU(), nn.Conv1d(b, 2 * b, 1), nn.GLU(1))
-            for a, b in ((1, 4), (4, 6))
+            for a, b in ((1, 4), (4, 4), (4, 4), (4, 4), (4, 6))
         )
-        self.up = nn.ModuleList(nn.ConvTranspose1d(a, b, 4, 2) for a, b in ((6, 4), (4, 1)))
+        self.up = nn.ModuleList(
+            nn.ConvTranspose1d(a, b, 4, 2) for a, b in ((6, 4), (4, 4), (4, 4), (4, 4), (4, 1))
+        )
         self.lstm = nn.LSTM(6, 6, 2)
 
     def inputs(self, rows, length):

@@ -14,8 +14,14 @@ class ColumnsToCharacters(Model):
     def __init__(self):
         super().__init__()
         self.cnn = nn.Sequential(
-            nn.Conv2d(1, 4, 3, 1, 1), nn.ReLU(True), nn.MaxPool2d(2, 2), nn.Conv2d(4, 6, 3, 1, 1),
-            nn.BatchNorm2d(6), nn.LeakyReLU(0.2, True), nn.MaxPool2d((2, 2), (2, 1), (0, 1)), nn.Conv2d(6, 6, 2),
+            nn.Conv2d(1, 4, 3, 1, 1),
+            nn.ReLU(True),
+            nn.MaxPool2d(2, 2),
+            nn.Conv2d(4, 6, 3, 1, 1),
+            nn.BatchNorm2d(6),
+            nn.LeakyReLU(0.2, True),
+            nn.MaxPool2d((2, 2), (2, 1), (0, 1)),
+            nn.Conv2d(6, 6, 2),
         )
         self.lstm, self.out = nn.LSTM(6, 8, bidirectional=True), nn.Linear(16, 4)
 
