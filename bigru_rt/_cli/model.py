@@ -30,6 +30,8 @@ class Model:
         self.compiled: Any = load(args.model, **options) if args.model else models.pronouncer(**options)
         self._model = model = self.compiled._model
         self.signature = model.signature
+        if self.signature.is_stream:
+            raise ValueError(f"{self.name} holds a streamer, which only Python and C can feed")
         self.has_text = model.tokenizer is not None
         reads_text = self.has_text or model.source_tokenizer is not None
         self.inputs = [

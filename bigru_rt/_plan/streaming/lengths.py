@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import bisect
+import contextlib
 import functools
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from fractions import Fraction
 from typing import NamedTuple
 
@@ -50,6 +51,7 @@ def _terms(x: Number) -> tuple[str, tuple[Number, ...]]:
     return kind, {"symbol": (), "int": (left,)}.get(kind, (left, right))
 
 
+@functools.lru_cache(4096)
 def _slope(x: Number, frames: int) -> Fraction:
     """By how much it grows with each frame, on average, near this length."""
     if not isinstance(x, (Size, Real)):
@@ -72,18 +74,17 @@ def _slope(x: Number, frames: int) -> Fraction:
     raise NotCausal(f"a size, {x}, does not grow in step with the signal")
 
 
-def _periods(x: Number) -> Iterator[int]:
-    """After how many frames each rounding in it repeats."""
+@functools.lru_cache(4096)
+def _period(x: Number) -> int:
+    """After how many frames all the roundings in it repeat."""
     if not isinstance(x, (Size, Real)):
-        return
+        return 1
     fn, operands = _terms(x)
-    for operand in operands:
-        yield from _periods(operand)
+    period = math.lcm(*map(_period, operands))
     if fn in _ROUNDINGS or (fn == "div" and isinstance(x, Size)):
-        try:
-            yield _slope(x, _LONG).denominator
-        except (NotCausal, ArithmeticError):
-            return  # whatever needs this size is refused in its own turn
+        with contextlib.suppress(NotCausal, ArithmeticError):  # whatever needs such a size is refused later
+            return math.lcm(period, _slope(x, _LONG).denominator)
+    return period
 
 
 def _sizes_of(node: Node) -> list[Number]:
@@ -114,7 +115,7 @@ class Lengths:
 
     def __init__(self, plan: Plan) -> None:
         sizes = dict.fromkeys(size for node in plan.nodes for size in _sizes_of(node))
-        self.hop = math.lcm(*(period for size in sizes for period in _periods(size)))
+        self.hop = math.lcm(*map(_period, sizes))
         if self.hop > _LONGEST_HOP:
             raise NotCausal(f"its strides repeat only after {self.hop} frames")
         self._conditions = list(
