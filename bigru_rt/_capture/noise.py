@@ -51,8 +51,8 @@ class _Draws:
             values = torch.full(tuple(size), _STEADY_LEVEL)
         else:
             values = uniform_noise(self._key, tuple(size))
-            self._key = self._key + torch.tensor([0.0, 0, 0, 1], dtype=torch.float32)
-        return values if like is None else values.to(like.device)
+            self._key = self._key + torch.tensor([0.0, 0, 0, 1], dtype=torch.float32, device=self._key.device)
+        return values.to(torch.get_default_device() if like is None else like.device)
 
     def _normal(self, size: Sequence[int], like: Any = None) -> Tensor:
         return _standard_normal(lambda: self._uniform(size, like))

@@ -1,6 +1,6 @@
 """What a request would cost on the native engine and on a GPU, from the plan alone.
 
-Asking about the GPU would take seconds and make a CUDA context, so its figures are those of a middling one.
+Asking about the GPU would take seconds and make a CUDA context, so one set of figures stands for all.
 They are estimates: none has been measured. The CPU's are rounded from the tables of docs/performance.md.
 """
 
@@ -19,11 +19,11 @@ from .._plan.sizes import Dim, evaluate, product
 USUAL_LENGTH, USUAL_TOKENS = 32, 32
 CLEAR_WIN = 2  # times as fast
 
-CORE_FLOPS, THREAD_SCALING = 90e9, 0.85  # n threads work as fast as n ** THREAD_SCALING would
+CORE_FLOPS, THREAD_SCALING = 100e9, 0.85  # n threads work as fast as n ** THREAD_SCALING would
 CORE_CACHE_BYTES, CACHE_BANDWIDTH = 1.25e6, 70e9
-MEMORY_BANDWIDTH, THREADS_TO_FILL_IT = 16e9, 4  # for each core
+MEMORY_BANDWIDTH, THREADS_TO_FILL_IT = 20e9, 4  # for each core
 
-GPU_FLOPS, GPU_BANDWIDTH, BUS_BANDWIDTH = 15e12, 1e12, 5e9
+GPU_FLOPS, GPU_BANDWIDTH, BUS_BANDWIDTH = 15e12, 1.5e12, 5e9
 GPU_REQUEST_SECONDS = 500e-6  # Python, copies and waits
 GRAPH_LAUNCH_SECONDS, PYTHON_LAUNCH_SECONDS = 3e-6, 30e-6
 SAMPLER_LAUNCHES = 4  # it is one, but a long one
@@ -92,9 +92,10 @@ class _Sizes:
 
 def _cpu_seconds(weight_bytes: float, flops: float, threads: int) -> float:
     cores = threads**THREAD_SCALING
-    is_cached = weight_bytes <= CORE_CACHE_BYTES * threads
-    bandwidth = CACHE_BANDWIDTH * cores if is_cached else MEMORY_BANDWIDTH * min(threads, THREADS_TO_FILL_IT)
-    return max(weight_bytes / bandwidth, flops / (CORE_FLOPS * cores))
+    cached = min(weight_bytes, CORE_CACHE_BYTES * threads)
+    memory_bandwidth = MEMORY_BANDWIDTH * min(threads, THREADS_TO_FILL_IT)
+    reading = cached / (CACHE_BANDWIDTH * cores) + (weight_bytes - cached) / memory_bandwidth
+    return max(reading, flops / (CORE_FLOPS * cores))
 
 
 def _launch_seconds(nodes: Iterable[Node]) -> float:

@@ -97,11 +97,12 @@ def test_a_packed_lstm():
 
 def test_branches_on_a_length_and_random_draws():
     def noisy(x):
-        return (x.flip(1) if x.size(1) > 4 else x).cumsum(1) + torch.randn_like(x)
+        return (x.flip(1) if x.size(1) > 4 else x).cumsum(1) + torch.randn(x.shape)
 
     signal = torch.linspace(0, 1, 36).view(2, 6, 3)
     on_cpu = bigru_rt.compile_forward(noisy, example=signal, strict=True)
-    forward = bigru_rt.compile_forward(noisy, example=signal.cuda(), device="cuda", strict=True)
+    with torch.device("cuda"):
+        forward = bigru_rt.compile_forward(noisy, example=signal.cuda(), device="cuda", strict=True)
     forward.warm_up(signal.cuda())
     for x in (signal, signal[:, :3]):
         assert_close_on_gpu(forward(x.cuda(), seed=3), on_cpu(x, seed=3))
