@@ -203,7 +203,7 @@ class Request:
     logprobs: bool = False  # log_softmax of the step's logits, before bias, penalties and temperature
     attention: bool = False  # only where the plan has `attention`
     search: Search | None = None
-    on_step: Callable[[], None] | None = None  # called after each step; what it raises ends the call
+    on_step: Callable[[], None] | None = None  # after each step, or GPU graph; what it raises ends the call
     on_feed: Callable[[], None] | None = None  # the same, for the steps that only feed the prompt
 
     def select(self, rows: np.ndarray) -> Request:

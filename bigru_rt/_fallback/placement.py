@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import gc
+import importlib.util
 import os
 import re
 import sys
@@ -71,6 +72,10 @@ class Placement:
         return self._others[id(plan)][1]
 
 
+def has_cuda_extension() -> bool:
+    return importlib.util.find_spec("bigru_rt._cuda") is not None
+
+
 def count_gpus() -> int:
     # Without a driver there is no reason to spend seconds on importing torch.
     if "torch" not in sys.modules and not any(map(os.path.exists, ("/dev/nvidiactl", "/dev/dxg"))):
@@ -122,30 +127,37 @@ def on_gpu(plan: Plan, device: str, options: Options) -> Placement:
     return Placement(engine, device, list(engine.fallback_reasons))
 
 
-def _choose(plan: Plan, options: Options) -> tuple[bool, str]:
-    """Whether device="auto" takes the GPU, and why. It looks for one only if it would take it."""
-    if options.backend == "torch" or native.unavailable_reason():
-        reason = "the native engine is not in use"
-    elif options.precision == "float16":
-        reason = "float16 weights need a GPU"
-    else:
-        threads = options.threads or native.default_threads()
-        cost = estimate(plan, options.expected_rows, options.expected_lengths, threads, options.precision)
-        reason = str(cost)
-        if not cost.gpu_wins:
-            return False, f"the CPU, since a GPU would not clearly be faster: {reason}"
-    if count_gpus():
-        return True, f"the GPU: {reason}"
-    return False, f"the CPU, since there is no GPU to use; {reason}"
-
-
 def place(plan: Plan, options: Options) -> Placement:
     if options.device != "auto":
         return _on_device(plan, options.device, options)
-    takes_gpu, reason = _choose(plan, options)
-    placement = _on_device(plan, "cuda" if takes_gpu else "cpu", options)
-    placement.choice = f"device='auto' chose {reason}"
+    if options.backend == "torch" or native.unavailable_reason() or options.precision == "float16":
+        placement = _on_device(plan, "cuda" if count_gpus() else "cpu", options)
+        reason = "the native engine cannot do what was asked for, so it takes a GPU if there is one"
+    else:
+        placement, reason = _by_cost(plan, options)
+    placement.choice = f"device='auto' chose the {'GPU' if placement.is_gpu else 'CPU'}: {reason}"
     return placement
+
+
+def _by_cost(plan: Plan, options: Options) -> tuple[Placement, str]:
+    """It looks for a GPU only if it would take one."""
+    threads = options.threads or native.default_threads()
+    cost = estimate(plan, options.expected_rows, options.expected_lengths, threads, options.precision)
+    if not cost.gpu_wins:
+        obstacle = "a GPU would not clearly be faster"
+    elif not has_cuda_extension():
+        obstacle = "bigru_rt was built without its CUDA extension"
+    elif not count_gpus():
+        obstacle = "there is no GPU"
+    else:
+        try:
+            placement = _on_device(plan, "cuda", options)
+            if not (placement.is_gpu and placement.fallback_reasons):
+                return placement, str(cost)
+            obstacle = placement.fallback_reasons[0]  # the estimate counts on every kernel
+        except RuntimeError as error:  # as after a fork, or with a driver that is too old
+            obstacle = "the GPU cannot be used: " + str(error).strip().partition("\n")[0]
+    return on_cpu(plan, options), f"{obstacle}; {cost}"
 
 
 def _on_device(plan: Plan, device: str, options: Options) -> Placement:

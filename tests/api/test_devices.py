@@ -53,6 +53,7 @@ class Card:
 
         self.make = lambda plan: self.spend(Engine(plan))
         monkeypatch.setattr(placement, "count_gpus", lambda: 1)
+        monkeypatch.setattr(placement, "has_cuda_extension", lambda: True)
         monkeypatch.setattr(cost, "CLEAR_WIN", 0)  # so that device="auto" takes it
         monkeypatch.setattr(
             placement, "on_gpu", lambda plan, device, _: placement.Placement(self.make(plan), device)

@@ -168,5 +168,6 @@ class CapturedEngine(CudaEngine):
 def install(monkeypatch, gpu):
     """Makes it the machine's one GPU, so that device="cuda" runs on it."""
     monkeypatch.setattr("bigru_rt._fallback.placement.count_gpus", lambda: 1)
+    monkeypatch.setattr("bigru_rt._fallback.placement.has_cuda_extension", lambda: gpu.has_extension)
     monkeypatch.setattr("bigru_rt._backends.cuda.engine.gpu_for", lambda device: gpu)
     return gpu

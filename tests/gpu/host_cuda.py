@@ -13,6 +13,7 @@ import torch
 from gpu.emulated import HERE, EmulatedGpu, built
 
 from bigru_rt._backends.cuda import device
+from bigru_rt._fallback import placement
 
 _operations = torch.library.Library("aten", "IMPL")
 
@@ -47,6 +48,7 @@ def install():
     torch.backends.cudnn.is_acceptable = lambda tensor: False
 
     gpu = device._GPUS[0] = EmulatedGpu(interpret=False, device="cuda:0")
+    placement.has_cuda_extension = lambda: True
     vars(torch.cuda).update(
         _lazy_init=lambda: None,
         is_available=lambda: True,

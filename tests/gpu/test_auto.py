@@ -11,7 +11,6 @@ from gpu.benchmark import Translator
 from torch import nn
 
 import bigru_rt
-from bigru_rt._fallback import placement
 from bigru_rt._fallback.cost import estimate
 from bigru_rt._plan.optimise import optimise
 
@@ -37,7 +36,7 @@ def encoder(rows, length=20, width=128, **options):
 
 def test_it_chooses_by_the_examples_size_and_says_why(gpu):
     small, large = encoder(1), encoder(512)
-    assert "chose the CPU, since a GPU would not clearly be faster: a request of 1 row of" in small.explain()
+    assert "chose the CPU: a GPU would not clearly be faster; a request of 1 row of" in small.explain()
     assert "native CPU engine" in small.explain()
     assert "chose the GPU: a request of 512 rows of length 20 reads" in large.explain()
     assert "backend: CUDA" in large.explain() and "Fallbacks: none" in large.explain()
@@ -55,9 +54,23 @@ def test_it_takes_the_gpu_for_what_the_native_engine_cannot_do(gpu):
     assert encoder(1, precision="float16", strict=True).device == "cuda"
 
 
-def test_without_a_gpu_a_large_request_stays_and_is_no_fallback(monkeypatch):
-    monkeypatch.setattr(placement, "count_gpus", lambda: 0)
-    assert "chose the CPU, since there is no GPU to use" in encoder(512, strict=True).explain()
+def refuse(*_):
+    raise RuntimeError("no kernel image is available")
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize(
+    ("name", "replacement", "reason"),
+    [
+        ("_fallback.placement.count_gpus", lambda: 0, "there is no GPU"),
+        ("_fallback.placement.has_cuda_extension", lambda: False, "bigru_rt was built without its CUDA"),
+        ("_backends.cuda.engine.gpu_for", refuse, "the GPU cannot be used: no kernel image"),
+        ("_backends.cuda.device.Gpu.launch", refuse, "plain PyTorch replaces the GPU's linear"),
+    ],
+)
+def test_a_large_request_stays_if_the_gpu_path_is_not_whole(gpu, monkeypatch, name, replacement, reason):
+    monkeypatch.setattr(f"bigru_rt.{name}", replacement)
+    assert f"chose the CPU: {reason}" in encoder(512, strict=True).explain()
 
 
 def test_a_chain_of_tiny_steps_stays_however_long_it_is(gpu):
