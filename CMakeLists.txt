@@ -72,6 +72,7 @@ endif()
 if(BIGRU_SELFTEST)
   file(GLOB selftest_sources CONFIGURE_DEPENDS csrc/selftest/*.cpp)
   add_executable(bigru_selftest ${selftest_sources})
+  set_target_properties(bigru_selftest PROPERTIES UNITY_BUILD ON)
   target_link_libraries(bigru_selftest PRIVATE bigru_engine)
 endif()
 

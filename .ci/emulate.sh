@@ -9,7 +9,7 @@ for tool in qemu-x86_64 qemu-aarch64 aarch64-linux-gnu-g++; do
   command -v $tool >/dev/null || { echo "$tool is missing: install qemu-user and g++-aarch64-linux-gnu" >&2; exit 1; }
 done
 
-build_selftest x86_64 -DBIGRU_WERROR=ON
+build_selftest x86_64 -DBIGRU_WERROR=ON -DCMAKE_UNITY_BUILD=OFF # the same objects as the package has
 qemu-x86_64 -cpu core2duo build/x86_64/bigru_selftest sse2
 
 build_selftest aarch64 -DBIGRU_WERROR=ON -DCMAKE_SYSTEM_NAME=Linux -DCMAKE_SYSTEM_PROCESSOR=aarch64 \

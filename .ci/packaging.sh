@@ -8,7 +8,12 @@ python=${PYTHON:-$PWD/.venv/bin/python}
 scratch=$(mktemp -d)
 trap 'rm -rf "$scratch"' EXIT
 
-"$python" -m build --outdir "$scratch" -C cmake.define.BIGRU_CUDA=OFF . >"$scratch/log" 2>&1 || { cat "$scratch/log"; exit 1; }
+build() {
+  "$python" -m build --outdir "$scratch" "$@" >"$scratch/log" 2>&1 || { cat "$scratch/log"; exit 1; }
+}
+build --sdist .
+mkdir "$scratch/source" && tar -xzf "$scratch"/*.tar.gz -C "$scratch/source" --strip-components=1
+CCACHE_BASEDIR=$scratch/source build --wheel -C build-dir=build/wheel -C cmake.define.BIGRU_CUDA=OFF "$scratch/source"
 "$python" -m venv --without-pip "$scratch/venv"
 installed=$scratch/venv/bin/python
 # A plain path lends the dependencies without the editable install's import hook.

@@ -10,7 +10,7 @@ trap 'rm -rf "$scratch"' EXIT
 
 "$python" -m venv --without-pip "$scratch/venv"
 installed=$scratch/venv/bin/python
-"$python" -m pip --python "$installed" install --quiet ./skinny
+"$python" -m pip --python "$installed" install --quiet ./skinny -C build-dir="$root/build/skinny"
 "$python" -m pip --python "$installed" check
 megabytes=$(du --summarize --block-size=MB "$scratch/venv" | grep -o '^[0-9]*')
 echo "the small install takes $megabytes MB"

@@ -28,9 +28,8 @@ from .metrics import BOUNDS, Metrics
 
 _DONE, _CANCELLED, _FAILED = range(3)  # the outcomes in `csrc/session/batcher.h`
 _LONGEST_SLEEP = 3600.0
-_dispatchers: weakref.WeakSet[Dispatcher] = (
-    weakref.WeakSet()
-)  # of this process; they may outlive their batchers
+# Those of this process. They may outlive their batchers.
+_dispatchers: weakref.WeakSet[Dispatcher] = weakref.WeakSet()
 
 
 class Dispatcher:
