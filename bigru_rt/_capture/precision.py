@@ -64,7 +64,7 @@ def _error(pairs: Sequence[Pair], is_float: bool) -> float:
 def rounding_error(
     model: UserModel, engine: Engine, rows: Sequence[Row], signature: Signature
 ) -> float | None:
-    """For the worst output: its error's norm over its own, or the share of its integers that change.
+    """For the worst output: its error's norm over its own, or if all are integers, the share that change.
 
     A decoder's scores are taken less their mean, which has no bearing on the choice of a token.
     None if the engine takes none of the rows.
@@ -89,4 +89,6 @@ def rounding_error(
             outputs.setdefault(0 if tokens else index, []).append((got, expected))
     specs = (leaf for _, leaf in leaves(signature.outputs, "", objects=True) if isinstance(leaf, OutputSpec))
     integers = {spec.index for spec in specs if "int" in spec.dtype or spec.dtype == "bool"}
-    return max((_error(pairs, index not in integers) for index, pairs in outputs.items()), default=None)
+    # Ranks change at any near tie, so they count only where there is nothing finer to go by.
+    counted = outputs.keys() - integers or outputs.keys()
+    return max((_error(outputs[index], index not in integers) for index in counted), default=None)

@@ -74,7 +74,7 @@ class ModelSource:
         found, user_model = self._captured(lambda plan: on_cpu(plan, exact).engine)
         replay = Replay(user_model, found.signature, self.rows[0])
         for caution in found.cautions:
-            warn(caution)
+            warn(caution, UserWarning)
         notes = (*found.notes, *(f"Caution: {caution}." for caution in found.cautions))
         lengths = lengths_of(self.rows[0], found.signature)
         options = replace(options, expected_rows=self.example_rows, expected_lengths=lengths)

@@ -66,6 +66,23 @@ def test_a_shift_or_a_mask_does_not_hide_a_decoders_error():
     assert error_with(lambda logits: logits.masked_fill(torch.arange(30) == 0, -1e9)) > plain / 2
 
 
+def test_ranks_count_only_where_there_are_no_floats():
+    gru, frames = recurrent()
+
+    def ranked(x):
+        return gru(x)[0].topk(20)
+
+    with warnings.catch_warnings(action="ignore"):
+        both, ranks = (
+            bigru_rt.compile_forward(each, example=(frames,), precision="bfloat16", device="cpu")
+            for each in (ranked, lambda x: ranked(x).indices)
+        )
+    changed = float((ranks(frames) != ranked(frames).indices).float().mean())
+    assert (
+        stated_error(both, "bfloat16") < changed == pytest.approx(stated_error(ranks, "bfloat16"), abs=1e-4)
+    )
+
+
 def test_a_file_keeps_the_error_for_its_own_precision_only(tmp_path):
     gru, frames = recurrent()
     forward = bigru_rt.compile_forward(gru, example=(frames,), precision="bfloat16", device="cpu")

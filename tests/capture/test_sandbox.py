@@ -105,7 +105,7 @@ def test_the_models_own_eval_is_called():
 def test_a_layer_left_in_training_mode_is_named():
     model = nn.Sequential(Base(), nn.Dropout()).eval()
     model[1].train()
-    with pytest.warns(bigru_rt.FallbackWarning, match=r"1 \(Dropout\) was left in training mode"):
+    with pytest.warns(UserWarning, match=r"1 \(Dropout\) was left in training mode"):
         assert "Caution" in bigru_rt.compile_forward(model, example=X, **CPU).explain()
 
 
@@ -117,7 +117,7 @@ def test_state_that_a_call_leaves_for_the_next_is_named():
             self.scratch, self.hidden = self.gru(x, self.hidden)
             return self.scratch
 
-    with pytest.warns(bigru_rt.FallbackWarning, match="keeps state in Meter.scratch, Meter.hidden"):
+    with pytest.warns(UserWarning, match="keeps state in Meter.scratch, Meter.hidden"):
         bigru_rt.compile_forward(Meter(), example=X, **CPU)
 
 
