@@ -34,6 +34,14 @@ class Write(NamedTuple):
     value: Node
 
 
+class Growth(NamedTuple):
+    """A tensor that a loop has made by `x = cat([x, item])`."""
+
+    first: Node
+    items: tuple[Node, ...]
+    axis: int
+
+
 @dataclass(eq=False)
 class Cell:
     """One storage. A write replaces its node."""
@@ -44,6 +52,8 @@ class Cell:
     writes: list[Write] = field(default_factory=list)  # in that phase
     is_rolled: bool = False  # a loop has filled it
     readers: set[Hashable] = field(default_factory=set)  # the places in that loop that read it
+    growth: Growth | None = None
+    known_loops: int = 0  # how many there were when it was last tried for rolling
 
 
 @dataclass(frozen=True, eq=False)
@@ -206,8 +216,40 @@ class Aliases:
             self._carried[key, cell.node, phase] = build.reshape(carry, node.shape)
         return self._carried[key, cell.node, phase]
 
-    def read(self, tensor: Tensor) -> Node:
+    def grow(self, result: Tensor, old: Tensor, item: Tensor, axis: int) -> None:
+        """Says that a new tensor is an old one with an item joined to its end."""
+        before, cell, last = self.of(old), self.of(result).cell, self.read(item)
+        axis %= last.rank
+        growth = before.cell.growth if before.lens.op == "hole" else None
+        if growth is None or growth.axis != axis:
+            growth = Growth(self.read(old) if old.numel() else build.narrow(last, axis, 0, 0), (), axis)
+        cell.growth = growth._replace(items=(*growth.items, last))
+        # As a write, so that the next turn reads the item itself.
+        hole, size = self.of(result).lens, last.shape[axis]
+        cell.writes = [Write(cell.node, build.narrow(hole, axis, hole.shape[axis] - size, size), last)]
+
+    def _rolled_late(self, tensor: Tensor) -> Alias:
+        """A loop with a stop has its length only after its last turn has filled or grown the tensor."""
         alias, trace = self.of(tensor), self._trace
+        cell, loops = alias.cell, trace.loops
+        if cell.known_loops == len(loops.lengths) or cell.phase != trace.phase or trace.site in cell.readers:
+            return alias
+        cell.known_loops = len(loops.lengths)
+        if (growth := cell.growth) is not None:
+            is_whole = alias.lens.op == "hole" and len(growth.items) in loops.counts()
+            items = loops.joined(growth.items, growth.axis, trace.interned) if is_whole else None
+            return self._regrown(tensor, build.concat([growth.first, items], growth.axis)) if items else alias
+        if not cell.is_rolled and (rolled := self._filled_by_loop(cell.writes)) is not None:
+            cell.node, cell.is_rolled = rolled, True
+        return alias
+
+    def _regrown(self, tensor: Tensor, node: Node) -> Alias:
+        cell = self.of(tensor).cell
+        cell.node, cell.growth, cell.writes, cell.is_rolled = node, None, [], True
+        return self.bind(tensor, Alias(cell, Node("hole", (), node.shape)))
+
+    def read(self, tensor: Tensor) -> Node:
+        alias, trace = self._rolled_late(tensor), self._trace
         cell = alias.cell
         is_in_loop = trace.site in cell.readers or (trace.has_loops and not cell.is_rolled)
         if is_in_loop and cell.phase == trace.phase and _is_direct(alias.lens):
@@ -221,6 +263,8 @@ class Aliases:
         cell, lens = alias.cell, alias.lens if part is None else part
         if not cell.writable:
             raise Unsupported("a write to memory that an unknown operation shares")
+        if cell.growth is not None:
+            cell.growth, cell.writes = None, []
         whole = self._entering(cell, cell, cell.node)
         value = build.expand(value, lens.shape)
         cell.writes = [*cell.writes * (cell.phase == self._trace.phase), Write(whole, lens, value)]
@@ -231,18 +275,21 @@ class Aliases:
     def _filled_by_loop(self, writes: list[Write]) -> Node | None:
         """A cell's contents, if its last writes were a loop that filled it one position at a time."""
         trace = self._trace
-        for count in sorted((n for n in trace.loops.lengths if n <= len(writes)), reverse=True):
+        for count in (n for n in trace.loops.counts() if n <= len(writes)):
             run = writes[-count:]
             if not all(_is_direct(each.lens) for each in run):
                 continue
             places = trace.loops.stacked([each.lens for each in run])
-            if places is None or not _is_direct(places) or places["axes"][0] == ops.BROADCAST:
+            if places is None or not (places.op == "hole" or _is_direct(places)):
+                continue
+            step = 1 if places.op == "hole" else places["axes"][0][1]
+            if not step:
                 continue
             values = trace.loops.stacked([trace.interned(build.squeeze(each.value)) for each in run])
             if values is None:
                 continue
             values = build.reshape(values, places.shape)
-            if places["axes"][0][1] < 0:
+            if step < 0:
                 places, values = (
                     build.narrow(x, 0, x.shape[0] - 1, x.shape[0], -1) for x in (places, values)
                 )

@@ -54,6 +54,16 @@ def _output_calls(code: CodeType) -> list[range]:
     return spans
 
 
+@functools.lru_cache(maxsize=1024)
+def _positions(code: CodeType) -> list[tuple[int | None, ...]]:
+    return list(code.co_positions())
+
+
+def position(frame: FrameType) -> tuple[int | None, ...]:
+    """Where the running expression stands in the source. Its offset may change as Python warms up."""
+    return _positions(frame.f_code)[frame.f_lasti // 2]
+
+
 def is_printing(frame: FrameType) -> bool:
     """Whether the frame is within a call that prints or logs its arguments."""
     return any(frame.f_lasti in span for span in _output_calls(frame.f_code))

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -12,8 +12,10 @@ from .._plan.graph import Node, Plan
 from .._plan.interning import signature
 from .._plan.simplify import simplify
 from .probes import Probe
-from .stops import Steering, find_stop, never_stopping, with_turns
-from .trace import Repeat, Stop, Trace
+from .stops import MOST_TURNS, Steering, find_stop, most_turns, stopping_at, with_turns
+from .trace import AT_ONCE, RUNS_OUT, Repeat, Stop, Trace
+
+Recording = tuple[Plan, Trace]
 
 
 def _same_node(a: Node, b: Node) -> bool:
@@ -41,48 +43,69 @@ def _without(plan: Plan, repeats: Iterable[Repeat]) -> Plan:
     return simplify(replace(plan, effects=tuple(x for x in plan.effects if key(x) not in dropped)))
 
 
+def _unguarded(plan: Plan, *reasons: str) -> Plan:
+    kept = (x for x in plan.effects if not x.attrs.get("reason", "").startswith(reasons))
+    return replace(plan, effects=tuple(kept))
+
+
 @dataclass(frozen=True)
 class Recordings:
     """Two recordings of a model. Whatever still depends on how often a loop turned makes them differ."""
 
-    record: Callable[[Probe, Stop | None], tuple[Plan, Trace]]
+    record: Callable[[Probe, Stop | None], Recording]
     run: Callable[[Probe], object]  # the model, unrecorded
     agrees: Callable[[Plan, Probe], bool]  # with the model
     probe: Probe
     other: Probe
 
-    def _stop_of(self, trace: Trace, probe: Probe) -> Stop | None:
-        return find_stop(trace, lambda: self.run(probe))
-
-    def _common(self, first: tuple[Plan, Trace], stop: Stop | None) -> Plan | None:
+    def _common(self, first: Recording, stop: Stop | None) -> Recording | None:
         (plan, trace), (second, again) = first, self.record(self.other, stop)
         varied = [
             n for n, x in trace.repeats.items() if n in again.repeats and again.repeats[n].value != x.value
         ]
+        # A loop that left nothing to roll may have computed in Python alone.
+        varied = [n for n in varied if trace.loops.was_rolled(trace.repeats[n].value)]
         general = _without(plan, (trace.repeats[n] for n in varied))
-        return general if _same_plan(general, _without(second, (again.repeats[n] for n in varied))) else None
+        is_same = _same_plan(general, _without(second, (again.repeats[n] for n in varied)))
+        return (general, trace) if is_same else None
 
-    def _until(self, stop: Stop, trace: Trace) -> Plan | None:
-        taken = [x.value + near for x in trace.repeats.values() for near in (-1, 0, 1)]
-        first, *others = with_turns(stop, taken)
-        second = next(other for other in others if other.turns != first.turns)
-        if trace.repeats:  # its bound may follow a length
-            second = second._replace(most=(self._stop_of(trace, self.other) or second).most)
-        plan = self._common(self.record(self.probe, first), second)
-        if plan is None or stop.must_stop:
-            return plan
-        with Steering(stop.line, stop.goes_on, None):  # the one way through the loop that was not recorded
-            ends_alike = self.agrees(never_stopping(plan), self.probe)
-        return plan if ends_alike else self._until(stop._replace(must_stop=True), trace)
+    def _ends_alike(self, plan: Plan, stop: Stop, turns: int | None) -> bool:
+        with Steering(stop.place, stop.goes_on, turns):
+            return self.agrees(stopping_at(_unguarded(plan, RUNS_OUT, AT_ONCE), turns), self.probe)
 
-    def general_plan(self) -> Plan:
-        """Simplified. A loop keeps its guards unless the second recording shows them needless."""
-        plan, trace = self.record(self.probe, None)
+    def _with_stop(self, trace: Trace) -> Iterator[Recording | None]:
+        stop = other = find_stop(trace, lambda: self.run(self.probe))
+        if stop is None or other is None:
+            return
+        if trace.has_loops:  # its bound may follow a length
+            other = stop._replace(most=most_turns(lambda: self.run(self.other), stop.place, stop.goes_on))
+        first, second = with_turns(stop, other)
+        general = self._common(self.record(self.probe, first), second)
+        # Few probes would take the following ways through the loop by themselves.
+        if general is None or not self._ends_alike(general[0], stop, 2):
+            return
+        plan, is_bounded = general[0], stop.most < MOST_TURNS
+        may_run_out = is_bounded and self._ends_alike(plan, stop, None)
+        needless = [AT_ONCE] * self._ends_alike(plan, stop, 1) + [RUNS_OUT] * may_run_out
+        yield simplify(_unguarded(plan, *needless)), general[1]
+        if is_bounded and not may_run_out:
+            yield self._common(self.record(self.probe, stop), other)
+
+    def general(self) -> Iterator[Recording]:
+        """A simplified plan; or one for a loop that stops, and one for the same loop that runs to its bound.
+
+        A loop keeps its guards unless the second recording shows them needless.
+        """
+        plan, trace = first = self.record(self.probe, None)
+        general = None
         # Wherever rolling fails, the unrolled plan and its guards are still right.
         with contextlib.suppress(Exception):
-            if (stop := self._stop_of(trace, self.probe)) and (general := self._until(stop, trace)):
-                return general
-        with contextlib.suppress(Exception):
-            if trace.repeats and (general := self._common((plan, trace), None)):
-                return general
-        return simplify(plan)
+            for general in filter(None, self._with_stop(trace)):
+                yield general
+        if general is None:
+            with contextlib.suppress(Exception):
+                general = self._common(first, None) if trace.repeats else None
+            yield general or (simplify(plan), trace)
+
+    def general_plan(self) -> Plan:
+        return next(self.general())[0]

@@ -106,7 +106,7 @@ class _Draws:
     def multinomial(self, input: Tensor, num_samples: int, replacement: bool = False) -> Tensor:
         """Each class waits an exponential time at its own rate, and the first to arrive is drawn."""
         if not (input.ge(0).all() & input.sum(-1).gt(0).all() & input.isfinite().all()):
-            raise NotImplementedError
+            raise RuntimeError("probability tensor contains either `inf`, `nan` or element < 0")
         if replacement:
             input = input.unsqueeze(-2).expand(*input.shape[:-1], num_samples, -1)
         speeds = input / -self.rand_like(input).log()

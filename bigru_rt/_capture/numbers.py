@@ -161,6 +161,11 @@ def _compared(fn: str, a: Any, b: Any, what: str | None = None) -> Any:
     if (a is b and isinstance(a, int)) or not (is_traced(a) or is_traced(b)):
         return outcome
     trace, x, y = active.get(), source_of(a), source_of(b)
+    if what is None and isinstance(a, int) and isinstance(b, int) and is_traced(a) != is_traced(b):
+        counter, bound = (y, x) if is_traced(a) else (x, y)
+        test = build.apply(fn, as_node(x), as_node(y))
+        if trace.counts(counter, bound, test, outcome, ON_VALUE if isinstance(bound, Node) else ON_LENGTH):
+            return outcome
     if isinstance(x, (int, Size)) and isinstance(y, (int, Size)):
         _assume_order(trace, fn, x, y, what or ON_LENGTH)
         return outcome

@@ -35,6 +35,7 @@ _AUGMENTED = {
     f"__i{op}__": f"__{op}__" for op in "add sub mul div truediv floordiv mod pow and or xor".split()
 }
 _AT_ANY_SIZE = ("Dimension out of range", "view size is not compatible")  # errors of rank and of layout
+_JOINS = {"cat", "concat", "concatenate"}
 _RELABELS = {"squeeze", "unsqueeze", "t", "transpose", "swapaxes", "detach", "requires_grad"}  # in place
 _ABOUT_NO_VALUE = {"dim", "ndimension", "is_floating_point", "is_complex", "is_contiguous", "element_size",
                    "data_ptr", "storage_offset", "get_device", "is_inference",
@@ -105,6 +106,9 @@ class Recorder(TorchFunctionMode):
 
     def _key(self, key: Any) -> Any:
         def entry(item: Any) -> Any:
+            if isinstance(item, slice) and type(item.stop) is int and not self.trace.phase:
+                start, step = self._symbolic(item.start), self._symbolic(item.step)
+                return slice(start, self.trace.counted(item.stop), step)
             if isinstance(item, Tensor):
                 is_mask = item.dtype in (torch.bool, torch.uint8)
                 return Index(self.node_of(item), is_mask, int(item.count_nonzero()) if is_mask else 0)
@@ -240,6 +244,16 @@ class Recorder(TorchFunctionMode):
                 aliases.define(tensor, node)
             else:
                 aliases.write(tensor, node)
+        if (
+            name in _JOINS
+            and target is None
+            and len(first) == 2
+            and self.trace.has_loops
+            and not self.trace.phase
+        ):
+            axis = options.get("dim", operands[1] if len(operands) > 1 else 0)
+            if first[0].dtype == first[1].dtype and not result.is_complex() and first[1].numel():
+                aliases.grow(result, first[0], first[1], axis)
         return result
 
     def _in_dtype(self, node: Node, dtype: torch.dtype, operands: list[Node]) -> Node:

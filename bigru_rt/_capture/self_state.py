@@ -16,6 +16,7 @@ from torch import Tensor, nn
 from .._nests import is_record, leaves
 from .sandbox import ModelCopy, Survey
 from .sandbox.copying import FirstCopier
+from .sandbox.sandbox import depends_on_mode
 from .settings import same_random_state
 
 _OUTSIDE_WORLD = {"print", "write", "open", "put", "send", "time", "perf_counter", "monotonic", "manual_seed"}
@@ -57,7 +58,7 @@ class Place(NamedTuple):
 
 
 def call_with_state(
-    function: Callable[..., Any], places: Sequence[Place], state: Sequence[Any], *args: Any, **kwargs: Any
+    function: Callable[..., Any], places: Sequence[Place], state: Sequence[Any], /, *args: Any, **kwargs: Any
 ) -> tuple[Any, tuple[Any, ...]]:
     """The function with its state as an input and an output. Give a sandbox the function and the places."""
     for place, value in zip(places, state, strict=True):
@@ -68,7 +69,10 @@ def call_with_state(
 class Effects(NamedTuple):
     places: list[Place]  # on the user's own objects
     others: list[str]
+    logs: list[tuple[Any, str]]  # what else it changes: an attribute, or without an owner a variable
     result: Any
+    training_layer: str | None  # one that ran in training mode, and gives other results there
+    keeps_gradients: bool  # it uses autograd, or stores a tensor that requires grad
 
 
 class _Copier(FirstCopier):
@@ -141,23 +145,45 @@ def _is_state(before: _Seen | None, after: _Seen) -> bool:
     return holds_values and not (before and before.value is after.value and before.paths != after.paths)
 
 
-@contextlib.contextmanager
-def _watching_the_outside(found: list[str]) -> Iterator[None]:
-    def profile(frame: types.FrameType, event: str, called: Any) -> None:
-        name = frame.f_code.co_name if event == "call" else getattr(called, "__name__", "")
-        is_logging = event == "call" and name == "callHandlers"
-        is_torchs = frame.f_globals.get("__name__", "").startswith(("torch.", "importlib", "_frozen"))
-        if is_logging or (event == "c_call" and name in _OUTSIDE_WORLD and (not is_torchs or "seed" in name)):
-            found.append("it logs" if is_logging else f"it calls {name}()")
+class _Calls:
+    """What the calls that Python makes tell about the code."""
 
-    python, numpy, before = random.getstate(), np.random.get_state()[1:3], sys.getprofile()
-    sys.setprofile(before or profile)
-    try:
-        yield
-    finally:
-        sys.setprofile(before)
-    if python != random.getstate() or not all(map(np.array_equal, numpy, np.random.get_state()[1:3])):
-        found.append("it draws Python's or NumPy's random numbers")
+    def __init__(self) -> None:
+        self.effects: list[str] = []
+        self.training_layer: str | None = None
+        self.uses_autograd = False
+
+    def _see(self, frame: types.FrameType, event: str, called: Any) -> None:
+        module, function = frame.f_globals.get("__name__", ""), frame.f_code.co_name
+        if event == "c_call" and (name := getattr(called, "__name__", "")) in _OUTSIDE_WORLD:
+            if "seed" in name or not module.startswith(
+                ("torch.", "importlib", "_frozen", "linecache", "tokenize")
+            ):
+                self.effects.append(f"it calls {name}()")
+        elif event == "call" and function == "callHandlers":
+            self.effects.append("it logs")
+        elif event == "call" and function == "forward":
+            layer = frame.f_locals.get("self")
+            if isinstance(layer, nn.Module) and layer.training and depends_on_mode(layer):
+                self.training_layer = self.training_layer or type(layer).__name__
+        elif event == "call" and module == "torch.autograd" and function in ("backward", "grad"):
+            self.uses_autograd = True
+
+    @contextlib.contextmanager
+    def watching(self) -> Iterator[None]:
+        python, numpy, before = random.getstate(), _numpy_state(), sys.getprofile()
+        sys.setprofile(before or self._see)
+        try:
+            yield
+        finally:
+            sys.setprofile(before)
+        if python != random.getstate() or numpy != _numpy_state():
+            self.effects.append("it draws Python's or NumPy's random numbers")
+
+
+def _numpy_state() -> tuple[bytes, int]:
+    state: Any = np.random.get_state()
+    return state[1].tobytes(), state[2]
 
 
 def effects_of(roots: Sequence[Any], call: Callable[..., Any]) -> Effects:
@@ -167,22 +193,24 @@ def effects_of(roots: Sequence[Any], call: Callable[..., Any]) -> Effects:
     model = ModelCopy(tuple(roots), {}).copied(copier)
     owners = copier.owners
     scripted = {hash(copier.copy(state.module)): state.module for state in original.scripted.values()}
-    survey, others = model.survey(), list[str]()
+    survey, calls = model.survey(), _Calls()
     shared = [member for kind in original.classes for member in original.named_members(kind).values()]
     before, shared_before = _everything(survey), _seen(shared)
-    with same_random_state(), _watching_the_outside(others):
+    with same_random_state(), calls.watching():
         result = call(*model.functions)
-    places = []
+    places, logs, others, keeps_gradients = [], [], calls.effects, calls.uses_autograd
     for (holder, label, name), now in _everything(survey).items():
         then = before.get((holder, label, name))
         if then is not None and (then.paths, then.summaries) == (now.paths, now.summaries):
             continue
+        keeps_gradients |= any(isinstance(x, Tensor) and x.grad_fn is not None for _, x in now.held)
         owner = owners.get(holder) if isinstance(holder, int) else scripted.get(hash(holder.module))
         if owner is not None and _is_state(then, now):
             places.append(Place(owner, name, then is not None and then.value is now.value))
         else:
             others.append(f"it changes {label}{name}")
+            logs.append((owner, name))
     shared = [member for kind in original.classes for member in original.named_members(kind).values()]
     if _seen(shared).summaries != shared_before.summaries:
         others.append("it changes an attribute of a class")
-    return Effects(places, list(dict.fromkeys(others)), result)
+    return Effects(places, list(dict.fromkeys(others)), logs, result, calls.training_layer, keeps_gradients)

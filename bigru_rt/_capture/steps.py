@@ -124,7 +124,7 @@ def _rolled_guards(trace: Trace, guards: list[Node]) -> list[Node]:
     for guard in guards if trace.loops.lengths else ():
         if guard.op == "guard" and not all(x.op in ("size", "const") for x in guard.inputs[0].inputs):
             by_reason[guard["reason"]].append(guard)
-    replaced: dict[Node, list[Node]] = {}
+    replaced, late = set[Node](), list[Node]()
     for reason, group in by_reason.items():
         tests = [trace.interned(guard.inputs[0]) for guard in group]
         for each_turn in (n for n in range(1, len(group) // FEWEST_TURNS + 1) if len(group) % n == 0):
@@ -133,9 +133,10 @@ def _rolled_guards(trace: Trace, guards: list[Node]) -> list[Node]:
                 rolled = [
                     ops.guard(build.squeeze(exactness.everywhere(x)), reason) for x in filter(None, stacked)
                 ]
-                replaced |= {guard: [] for guard in group} | {group[-1]: rolled}
+                replaced.update(group)
+                late += rolled  # a loop with a stop has its length only at its end
                 break
-    return [new for guard in guards for new in replaced.get(guard, [guard])]
+    return [*(guard for guard in guards if guard not in replaced), *late]
 
 
 def _with_loops_rolled(trace: Trace, plan: Plan) -> Plan:

@@ -25,6 +25,7 @@ from .._plan.sizes import Dim, Number, Real, Size
 Run = tuple[Node, ...]  # the same value in consecutive turns, from the first; the last few may be missing
 FEWEST_TURNS = 5
 _FEWEST_SAMPLES = 3
+_EXTRAS = (0, 1, -1, 2)  # items in a list, beyond one for each turn
 _MOST_CALLS_A_TURN = 8  # from one place in the code, as in an inner loop over layers
 _SMOOTH = ("add", "sub", "mul", "div", "pow", "exp", "sqrt", "log")  # so float32 will do for them
 
@@ -63,7 +64,10 @@ class TimeLoops:
         self.lengths: dict[int, Size] = {}  # the sizes that Python has looped over, by value
         self.rolled: list[Node] = []  # the turns' own nodes, which the plan no longer reads
         self.sequences: set[Node] = set()  # what it reads in their place
+        self._counts_rolled: set[int] = set()
         self._value = value
+        self._stopped_at: int | None = None
+        self._unfinished: list[Run] = []  # what a loop with a stop has stacked
         self._stacked: dict[Run, tuple[Run, Node]] = {}  # by a run's first two nodes
         self._finals: dict[tuple[Run, Dim], Node] = {}  # by the first two nodes, and the length
         self._uneven: set[tuple[Run, Dim]] = set()
@@ -75,8 +79,16 @@ class TimeLoops:
 
     def length_of(self, count: int) -> Dim | None:
         """The size that a list of this many turns has. It may hold a first or last item besides."""
-        extras = (extra for extra in (0, 1, -1, 2) if count - extra in self.lengths)
+        extras = (extra for extra in _EXTRAS if count - extra in self.lengths)
         return next((self.lengths[count - extra] + extra for extra in extras), None)
+
+    def was_rolled(self, turns: int) -> bool:
+        return any(turns + extra in self._counts_rolled for extra in _EXTRAS)
+
+    def counts(self) -> list[int]:
+        """How often a loop that has ended has run each of its lines. A stop may skip one turn of some."""
+        skipped = [] if self._stopped_at is None else [self._stopped_at - 1]
+        return sorted({*self.lengths, *skipped}, reverse=True)
 
     def stacked(self, run: Sequence[Node]) -> Node | None:
         """[length, *shape], if there is one node for each turn of a loop."""
@@ -85,9 +97,20 @@ class TimeLoops:
             if length is not None:
                 result = self.stack(tuple(run), length)
                 self.rolled += run
+                self._counts_rolled.add(len(run))
                 self.sequences.add(result)
                 return result
         return None
+
+    def joined(self, parts: Sequence[Node], axis: int, interned: Callable[[Node], Node]) -> Node | None:
+        """The parts end to end along an axis, if there is one for each turn of a loop."""
+        if self.length_of(len(parts)) is None or len({x.shape for x in parts}) > 1:
+            return None
+        turns, shape = self.stacked([interned(build.squeeze(x)) for x in parts]), parts[0].shape
+        if turns is None:
+            return None
+        turns = build.move(build.reshape(turns, (turns.shape[0], *shape)), 0, axis)
+        return build.reshape(turns, (*shape[:axis], turns.shape[axis] * shape[axis], *shape[axis + 1 :]))
 
     def final_states(self, interned: Callable[[Node], Node]) -> Callable[[Node], Node | None]:
         """A function that gives the last value of a recurrence as the end of its loop."""
@@ -236,10 +259,16 @@ class TimeLoops:
         """The number of turns of a loop that ends once a test holds, and that test at each turn."""
         body = Body(self, stops, most, whole=True)
         self.rolled += stops
-        return self._close(body, most, body.value(stops)), self._stacked[stops[:2]][1]
+        self._counts_rolled.add(self._value(most))
+        turns = self._close(body, most, body.value(stops))
+        self._unfinished = [key for key, (_, node) in body.values.items() if node.op != "element"]
+        return turns, self._stacked[stops[:2]][1]
 
     def ended(self, turns: int, length: Size, most: Dim) -> None:
-        self.lengths[turns] = length
+        self.lengths[turns], self._stopped_at = length, turns
+        for key in self._unfinished:  # they hold nothing beyond the stop
+            run, sequence = self._stacked[key]
+            self._stacked[key] = run, build.narrow(sequence, 0, 0, length)
         self._finals |= {
             (run, length): final for (run, bound), final in self._finals.items() if bound == most
         }

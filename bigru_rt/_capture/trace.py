@@ -8,11 +8,12 @@ a result that has no plan, which matters only if something needs it.
 from __future__ import annotations
 
 import contextvars
+import functools
 import os
 import sys
 from collections import defaultdict
 from collections.abc import Callable, Hashable
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
 from types import FrameType
 from typing import Any, NamedTuple
 
@@ -26,12 +27,17 @@ from .._plan.interning import Interner
 from .._plan.rewriting import fold_up, is_fixed, value_of
 from .._plan.simplify import without_concats
 from .._plan.sizes import Dim, Shape, Size, at_least, evaluate, maximum, minimum, product, symbol
+from . import bytecode
 from .arguments import to_array
 from .time_loops import FEWEST_TURNS, TimeLoops
 
+SourcePlace = tuple[str, Hashable]  # a line, and an expression on it
 _OURS = tuple(
     os.path.join(folder, "") for folder in (*torch.__path__, *np.__path__, os.path.dirname(__file__))
 )
+_PYTHONS = os.path.join(os.path.dirname(os.__file__), "")
+RUNS_OUT, STOPS = "a loop that does not stop", "a loop that stops early"
+AT_ONCE = "a loop that stops at its first turn"
 active: contextvars.ContextVar[Trace] = contextvars.ContextVar("trace")
 # While a TorchScript graph runs, what gives the source line of its present node.
 interpreted_line = contextvars.ContextVar[Callable[[], str] | None]("interpreted_line", default=None)
@@ -41,9 +47,14 @@ class Unsupported(Exception):
     """The model does something that a plan cannot express."""
 
 
+@functools.lru_cache(maxsize=1024)
+def is_library_file(filename: str) -> bool:
+    return filename.startswith(_OURS) or (filename.startswith(_PYTHONS) and "-packages" not in filename)
+
+
 def user_frame() -> FrameType:
     frame = sys._getframe(1)
-    while frame.f_back and frame.f_code.co_filename.startswith(_OURS):
+    while frame.f_back and is_library_file(frame.f_code.co_filename):
         frame = frame.f_back
     return frame
 
@@ -53,6 +64,11 @@ def user_line() -> str:
         return source_line()
     frame = user_frame()
     return f"{os.path.basename(frame.f_code.co_filename)}:{frame.f_lineno}"
+
+
+def user_place() -> SourcePlace:
+    """Tells apart the tests on one line."""
+    return user_line(), bytecode.position(user_frame())
 
 
 def call_site() -> Hashable:
@@ -75,11 +91,21 @@ class Repeat(NamedTuple):
 class Stop(NamedTuple):
     """A branch on a tensor's value that ends a loop."""
 
-    line: str
+    place: SourcePlace
     goes_on: bool  # the outcome with which the loop turns again
-    turns: int  # to record
+    turns: int | None  # to record; None runs the loop to its bound, which is then guarded
     most: int  # the loop's own bound
-    must_stop: bool  # a row that reaches that bound needs the model's own code
+
+
+@dataclass
+class _Counter:
+    """A plain integer that rises by one between comparisons with a run-time number, as in `while t < n`."""
+
+    bound: Dim | Node
+    first: int
+    last: int
+    outcome: bool  # of the first comparison
+    guards: list[Node] = field(default_factory=list)  # of the later ones
 
 
 class Trace:
@@ -93,10 +119,13 @@ class Trace:
         self.integers: dict[Node, Node] = {}  # for each guard that integers are exact, those integers
         self.magnitudes: dict[Node, float] = {}
         self.repeats: dict[Size, Repeat] = {}
-        self.branches: dict[str, list[bool]] = defaultdict(list)  # the start's outcomes, by line
+        self.branches: dict[SourcePlace, list[bool]] = defaultdict(list)  # the start's outcomes, by place
         self.packings: dict[Node, Any] = {}  # of several sequences, by their batch sizes
+        self.spells = False  # words may be results
         self.has_float64 = False  # Python's floats come in as tensors
-        self._stop, self._stop_tests = stop, list[Node]()
+        self.stop, self._stop_tests = stop, list[Node]()
+        self._is_past_stop = False
+        self._counters: dict[SourcePlace, _Counter] = {}
         self.loops = TimeLoops(self.value)
         self._not_negative: list[Dim] = [0]  # what guards have made certain
         self._not_zero: set[Dim] = set()
@@ -109,7 +138,7 @@ class Trace:
 
     @property
     def has_loops(self) -> bool:
-        return bool(self.repeats or self._stop)
+        return bool(self.repeats or self.stop) or any(x.guards for x in self._counters.values())
 
     def value(self, dim: Dim) -> int:
         return evaluate(dim, self.symbols)
@@ -157,26 +186,75 @@ class Trace:
 
     def branch(self, test: Node, outcome: bool, what: str) -> bool:
         """Python has asked whether the test holds."""
-        if self._stop is not None and self._stop.line == user_line() and not self.phase:
-            return self._turn(test, self._stop)
-        if self.guard(test if outcome else build.apply("eq", test, 0), what) and not self.phase:
-            self.branches[user_line()].append(outcome)
+        if self.stop is not None and self.stop.place == user_place() and not self.phase:
+            return self._turn(test, self.stop)
+        if self._guard_outcome(test, outcome, what) and not self.phase:
+            self.branches[user_place()].append(outcome)
         return outcome
+
+    def _guard_outcome(self, test: Node, outcome: bool, what: str) -> Node | None:
+        return self.guard(test if outcome else build.apply("eq", test, 0), what)
 
     def _turn(self, test: Node, stop: Stop) -> bool:
         """Sends the loop round again, or ends it and makes its number of turns a size."""
         self._stop_tests.append(self.interned(build.apply("eq" if stop.goes_on else "ne", test, 0)))
-        if len(self._stop_tests) < stop.turns:
+        self._is_past_stop = len(self._stop_tests) >= (stop.turns or stop.most)
+        if stop.turns is None:
+            self._guard_outcome(test, stop.goes_on, STOPS)
+        if stop.turns is None or not self._is_past_stop:
             return stop.goes_on
-        most = next((x.turns for x in self.repeats.values() if x.value == stop.most), stop.most)
+        most = self._bound_of(stop)
         turns, stopped = self.loops.until(tuple(self._stop_tests), most)
         self.scalars[turns] = stop.turns
         length = self.dim(turns)
         assert isinstance(length, Size)
         self.loops.ended(stop.turns, length, most)
-        if stop.must_stop:
-            self.guard(build.select(stopped, 0, length - 1), "a loop that does not stop")
+        # Each goes if the plan turns out to be right without it.
+        self.guard(build.select(stopped, 0, length - 1), RUNS_OUT)
+        self.guard(build.apply("le", 2, ops.size(length)), AT_ONCE)
         return not stop.goes_on
+
+    def _bound_of(self, stop: Stop) -> Dim:
+        """The size that bounds the loop, if one does. A loop may test once more or less than it turns."""
+        for counter in self._counters.values():
+            if counter.guards and abs(self.value(self._turns_of(counter)) - stop.most) <= 1:
+                self._end_count(counter)
+        near = (x for offset in (0, 1, -1) for x in self.repeats.values() if x.value + offset == stop.most)
+        return next((x.turns + stop.most - x.value for x in near), stop.most)
+
+    def counts(self, value: int, bound: Dim | Node, test: Node, outcome: bool, what: str) -> bool:
+        """Python has compared a plain integer with the bound. Returns whether it is a loop's counter."""
+        if self.phase:
+            return False
+        if isinstance(bound, Node):
+            self.scalars[self.resolved(bound)] = self.scalars[bound]
+            bound = self.resolved(bound)
+        counter = self._counters.get(user_place())
+        if counter is None or counter.bound != bound or counter.last + 1 != value:
+            self._counters[user_place()] = _Counter(bound, value, value, outcome)
+            return False
+        counter.last = value
+        self.branches.pop(user_place(), None)
+        counter.guards += filter(None, [self._guard_outcome(test, outcome, what)])
+        if outcome != counter.outcome:
+            self._end_count(counter)
+        return True
+
+    def counter_bounds(self) -> list[Node]:
+        return [x.bound for x in self._counters.values() if x.guards and isinstance(x.bound, Node)]
+
+    def _turns_of(self, counter: _Counter) -> Dim:
+        return self.dim(counter.bound, least=0) - counter.first
+
+    def _end_count(self, counter: _Counter) -> None:
+        """The counter bounds a loop, so it is one over a range."""
+        self.repeat(self._turns_of(counter))
+        self.guards[0] = [guard for guard in self.guards[0] if guard not in counter.guards]
+
+    def counted(self, number: int) -> Dim:
+        """After a loop with a stop, a plain number that is near its number of turns is taken to follow it."""
+        length = self.loops.length_of(number) if self._is_past_stop else None
+        return number if length is None else length
 
     def repeat(self, count: Dim) -> None:
         if isinstance(count, Size) and count not in self.repeats:

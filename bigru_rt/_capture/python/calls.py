@@ -11,7 +11,6 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..._plan.sizes import Size
 from .. import numbers
 from ..arguments import map_arguments
 from ..numbers import Traced, escaped, is_traced, plain, traced
@@ -85,8 +84,9 @@ def _len(value: Any) -> Any:
         return value.derived(len)
     length, trace = len(value), active.get(None)
     # A list that a loop has filled. If it is another, the two recordings of a loop will differ.
-    count = trace.loops.lengths.get(length) if trace and isinstance(value, (list, tuple)) else None
-    return traced(length, count, trace) if trace and isinstance(count, Size) else length
+    if trace is None or not isinstance(value, (list, tuple)):
+        return length
+    return traced(length, trace.loops.lengths.get(length) or trace.counted(length), trace)
 
 
 def _int(value: Any = 0, *args: Any, **kwargs: Any) -> Any:

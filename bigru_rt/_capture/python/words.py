@@ -8,9 +8,11 @@ from typing import Any
 
 from torch import Tensor
 
+from ..._plan.graph import Node
 from .. import bytecode
 from ..numbers import TracedInt, is_token, is_traced
 from ..trace import active
+from .spelled import Spelled
 
 _MOST_COMPARED = 16  # tokens that pass a test; with more, the token must stay what it is
 _SHORTEST_ALPHABET = 4
@@ -84,14 +86,17 @@ for _name in (*(n for n in vars(str) if n[0] != "_"), "__eq__", "__ne__", "__con
         setattr(Word, _name, _followed_method(_name))
 
 
-def looked_up(key: Any, look_up: Callable[[Any], Any]) -> Any:
-    """`look_up(key)`, as a Word if the key is a token."""
+def looked_up(key: Any, look_up: Callable[[Any], Any], table: Any = None) -> Any:
+    """`look_up(key)`: a Word if the key is a token, and Spelled if it is another number from a tensor."""
     if isinstance(key, Word):
         return key.derived(look_up)
     if isinstance(key, Tensor) and key.numel() == 1 and active.get(None) is not None:
         key = key.item()
     if is_traced(key) and is_token(key.source) and isinstance(look_up(key.value), str):
         return Word.of(key, look_up)
+    is_from_tensor = is_traced(key) and key.trace.spells and isinstance(key.source, Node)
+    if table is not None and (is_from_tensor or hasattr(key, "steering")):
+        return Spelled(key, table)
     return look_up(key)
 
 
@@ -102,17 +107,17 @@ class _Alphabet(str):
 
 class _WordList(list[str]):
     def __getitem__(self, key: Any) -> Any:
-        return looked_up(key, super().__getitem__)
+        return looked_up(key, super().__getitem__, self)
 
 
 class _WordTuple(tuple[str, ...]):
     def __getitem__(self, key: Any) -> Any:
-        return looked_up(key, super().__getitem__)
+        return looked_up(key, super().__getitem__, self)
 
 
 class _WordDict(dict[Any, str]):
     def __getitem__(self, key: Any) -> Any:
-        return looked_up(key, super().__getitem__)
+        return looked_up(key, super().__getitem__, self)
 
     def get(self, key: Any, default: Any = None) -> Any:
         return looked_up(key, lambda other: dict.get(self, other, default))

@@ -115,12 +115,8 @@ def repeat(x: Node, *dims: Any) -> Node:
 def concat(tensors: Sequence[Node], dim: int = 0) -> Node:
     parts = [x for x in tensors if x.shape != (0,)] or [tensors[0]]
     dim %= parts[0].rank
-    if trace().loops.length_of(len(parts)) is not None and len({x.shape for x in parts}) == 1:
-        turns = trace().loops.stacked([trace().interned(build.squeeze(x)) for x in parts])
-        if turns is not None:
-            shape = parts[0].shape
-            turns = build.move(build.reshape(turns, (turns.shape[0], *shape)), 0, dim)
-            return build.reshape(turns, (*shape[:dim], turns.shape[dim] * shape[dim], *shape[dim + 1 :]))
+    if (rolled := trace().loops.joined(parts, dim, trace().interned)) is not None:
+        return rolled
     shape = build.common_shape(x.shape for x in parts)
     return build.concat([expand(x, (*shape[:dim], x.shape[dim], *shape[dim + 1 :])) for x in parts], dim)
 

@@ -102,15 +102,16 @@ class Survey:
         roots: Iterable[object],
         names: Iterable[str] = (),
         of_copy: bool = False,
-        skipped: Iterable[tuple[Any, str]] = (),
+        skipped: Collection[tuple[Any, str]] = (),
     ) -> None:
         """A copy's classes are the user's, and lead back to the original. So `of_copy` keeps out of them.
 
-        `skipped` has attributes to leave out, each with its owner.
+        `skipped` has attributes to leave out, each with its owner; and without one, variables.
         """
         self._of_copy = of_copy
         self._skipped: dict[int, set[str]] = {}  # by the id of the dict, or the hash of the scripted module
-        for owner, name in skipped:
+        self._skipped_variables = {name for owner, name in skipped if owner is None}
+        for owner, name in (pair for pair in skipped if pair[0] is not None):
             is_buffer = isinstance(owner, nn.Module) and name in owner._buffers
             key = (
                 hash(owner)
@@ -253,7 +254,9 @@ class Survey:
         if not self.is_users(attributes):
             self._put_off += [owner] * (not is_library(attributes.get("__name__")))
             return None
-        namespace = self.namespaces.setdefault(id(attributes), Namespace("", attributes, set()))
+        namespace = self.namespaces.setdefault(
+            id(attributes), Namespace("", attributes, set(), self._skipped_variables)
+        )
         if names is self.names:  # a Python module, of which any code may name anything
             namespace.names = self.names
         elif namespace.names is not None:
@@ -268,8 +271,9 @@ class Survey:
             return None
         parts = [*(function.__defaults__ or ()), *(function.__kwdefaults__ or {}).values()]
         for name, cell in zip(function.__code__.co_freevars, function.__closure__ or ()):
-            self.cells[id(cell)] = name, cell
-            parts += contents_of(cell)
+            if name not in self._skipped_variables:
+                self.cells[id(cell)] = name, cell
+                parts += contents_of(cell)
         return parts
 
     def leaves(self) -> Iterator[tuple[tuple[int, str], Any]]:
