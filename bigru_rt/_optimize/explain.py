@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator
-from typing import Any
+from collections.abc import Iterator
 
 from .._runtime.explain import work_of
-from .compiling import Level, Recording, Route
+from .dispatcher import Dispatcher, name_of
 from .race import Race
+from .routes import Level, Recording, Route
 
 _LEVELS = {
     Level.WHOLE: "Level 1: the whole function is one native call.",
@@ -24,7 +24,7 @@ def _lost(race: Race | None) -> Iterator[str]:
 def _recording(recording: Recording) -> Iterator[str]:
     plan, placement = recording.native.plan, recording.native.engine.placement
     yield f"A plan for inputs {', '.join(str(list(node.shape)) for node in plan.inputs)}:"
-    lines = [*(placement.engine.describe() if placement else ()), *work_of(plan), *_lost(recording.race)]
+    lines = [*(placement.describe() if placement else ()), *work_of(plan), *_lost(recording.race)]
     if guards := dict.fromkeys(node["reason"] for node in plan.nodes if node.op == "guard"):
         lines += ["Guards (a call that fails one runs the function):", *(f"  {reason}" for reason in guards)]
     yield from (f"  {line}" for line in lines)
@@ -41,9 +41,9 @@ def _route(route: Route) -> Iterator[str]:
             yield from _recording(recording)
 
 
-def explain(routes: Iterable[Route], parts: Iterable[tuple[Any, dict[Any, Route]]]) -> str:
-    lines = [line for route in list(routes) for line in _route(route)]
-    for function, own in parts:
-        lines.append(f"Part {getattr(function, '__qualname__', type(function).__name__)}:")
-        lines += [f"  {line}" for route in list(own.values()) for line in _route(route)]
+def explain(dispatcher: Dispatcher) -> str:
+    lines = [line for route in list(dispatcher.routes.values()) for line in _route(route)]
+    for part in list(dispatcher.parts.found.values()):
+        own = [f"  {line}" for route in list(part.routes.values()) for line in _route(route)]
+        lines += [f"Part: {name_of(part.function)}", *own] if own else []
     return "\n".join(lines) or "Nothing is compiled yet. That happens at the next call."

@@ -23,7 +23,7 @@ class _OptimizedModule(StandIn):
         return self._optimized(*args, **kwargs)
 
     @property
-    def original(self) -> Any:  # type: ignore[override]
+    def original(self) -> Any:
         return self._optimized.original
 
     @property
@@ -50,7 +50,8 @@ def _subclass(kind: type) -> type:
 
 
 def optimized_module(module: nn.Module, options: Options) -> nn.Module:
-    stand_in: Any = object.__new__(_subclass(type(module)))
+    kind: type = type(module)
+    stand_in: Any = object.__new__(_subclass(kind))
     object.__setattr__(stand_in, "__dict__", vars(module))
     object.__setattr__(stand_in, "_optimized", Optimized(module, options))
     return stand_in

@@ -14,7 +14,7 @@ from .._plan.sizes import Shape, symbol
 # Far enough apart that a loop's number of turns tells what it is a loop over.
 _RECORDED_NUMBERS = (13, 14)
 _RECORDED_SIZES = ((17, 23, 29, 37, 43), (19, 26, 33, 40, 47))
-_LEAST_COUNT = 5  # a smaller number is more likely an id or an axis
+_SMALL_NUMBER = 4
 
 
 def _is_integer(x: Tensor) -> bool:
@@ -35,10 +35,9 @@ def _resampled(tensors: list[Tensor], axes: Sequence[Axis], size: int) -> None:
 class CallProber:
     """Finds the axes that may vary by asking the model. One of size 1 stays so."""
 
-    def __init__(self, example: Row, counts: Sequence[int], accepts: Callable[[Row], bool]) -> None:
-        """`counts` are the places of the integer arguments that the plan is to follow."""
+    def __init__(self, example: Row, accepts: Callable[[Row], bool]) -> None:
         self._example, self._accepts = example, accepts
-        self._counts = [k for k in counts if example[k] >= _LEAST_COUNT]
+        self.counts: list[int] = []  # the places of the integers that bound a loop
         self._generator = torch.Generator().manual_seed(0)
         self.groups: list[list[Axis]] = []
         by_size: dict[int, list[Axis]] = {}
@@ -66,7 +65,7 @@ class CallProber:
     def _holds_lengths(self, k: int, group: Sequence[Axis]) -> bool:
         x, size = self._example[k], self._example[group[0][0]].shape[group[0][1]]
         is_vector = _is_integer(x) and x.dim() == 1 and (k, 0) not in group
-        return is_vector and 1 <= x.min() <= x.max() <= size
+        return is_vector and len(x) > 0 and bool(1 <= x.min() <= x.max() <= size)
 
     def _resized(self, groups: Sequence[Sequence[Axis]], sizes: Sequence[int], count: int = 0) -> Row | None:
         """Inputs of these sizes, if the model accepts any."""
@@ -78,7 +77,7 @@ class CallProber:
                     if self._holds_lengths(k, group):
                         tensors[k] = -(-tensors[k] * size // old)
                 _resampled(tensors, group, size)
-            for rank, k in enumerate(self._counts if count else ()):
+            for rank, k in enumerate(self.counts if count else ()):
                 tensors[k] = torch.full_like(tensors[k], count + 8 * rank)
             if self._accepts(tuple(tensors)):
                 return tuple(tensors)
@@ -91,10 +90,23 @@ class CallProber:
         row = self._resized(self.groups, sizes, count)
         return None if row is None else Probe(row, sizes)
 
+    def with_small_numbers(self, places: Sequence[int]) -> Probe:
+        """So that each loop turns a few times."""
+        row = tuple(
+            torch.full_like(x, _SMALL_NUMBER) if k in places else x for k, x in enumerate(self._example)
+        )
+        return Probe(row, self.example.sizes) if self._accepts(row) else self.example
+
+    def with_counts(self, count: int) -> Probe | None:
+        return self._at([2] * len(self.groups), count) or self._at(self.example.sizes, count)
+
+    def with_size(self, group: int, size: int) -> Probe | None:
+        return self._at([size if k == group else n for k, n in enumerate(self.example.sizes)])
+
     def for_recording(self) -> Iterator[tuple[Probe, Probe]]:
         """Pairs in which each loop turns a different number of times. The last begins with the example."""
         first, second = (self._at(*each) for each in zip(_RECORDED_SIZES, _RECORDED_NUMBERS))
-        if first and second and (self.groups or self._counts):
+        if first and second and (self.groups or self.counts):
             yield first, second
         yield self.example, self._at([n + 3 for n in self.example.sizes]) or self.example
 
@@ -119,5 +131,5 @@ class CallProber:
 
     def with_other_sizes(self) -> list[Probe]:
         trials = [((2, 3, 4, 5, 6), 3), ((5, 40, 7, 9, 11), 30), ((34, 6, 3, 2, 2), 0)]
-        found = (self._at(*trial) for trial in trials if self.groups or self._counts)
+        found = (self._at(*trial) for trial in trials if self.groups or self.counts)
         return [probe for probe in found if probe is not None]

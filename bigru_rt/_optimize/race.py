@@ -3,13 +3,19 @@
 from __future__ import annotations
 
 import time
-from collections.abc import Callable
-from typing import TypeVar
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
+
+from torch import Tensor
 
 T = TypeVar("T")
 _HEATS = 3
 _CLEAR_GAIN = 3.0
 _NEAR = 3  # doublings of a call's size, within which a clear gain is trusted
+
+
+def size_of(leaves: Sequence[Any]) -> int:
+    return sum([x.numel() for x in leaves if isinstance(x, Tensor)])
 
 
 class Race:
@@ -25,6 +31,12 @@ class Race:
         if gain >= _CLEAR_GAIN:
             for near in range(max(bits - _NEAR, 0), bits + _NEAR + 1):
                 self.winners.setdefault(near, True)
+
+    def is_won(self, size: int) -> bool:
+        return self.winners.get(size.bit_length(), False)
+
+    def is_lost(self, size: int) -> bool:
+        return not self.winners.get(size.bit_length(), True)
 
     def run(self, size: int, ours: Callable[[], T], theirs: Callable[[], T]) -> T:
         bits = size.bit_length()

@@ -1,0 +1,35 @@
+"""How far apart two results are."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+import torch
+
+from .._capture.arguments import to_array
+from .._capture.verify import relative_error
+from .structure import Structure, as_tensor, flatten, leaf_kinds, parts_of
+
+
+def _outline(structure: Structure) -> list[Any]:
+    """Other objects are alike if their classes are."""
+    heads = (part[:3] if part[0] != "sequence" else (part[1], len(part)) for part in parts_of(structure))
+    return [type(head[1].value) if head[0] == "object" else head for head in heads]
+
+
+def difference(got: Any, expected: Any) -> float:
+    """The largest relative error. Another integer counts as 1, and another type or shape as infinite."""
+    ours: list[Any] = []
+    theirs: list[Any] = []
+    structure = flatten(expected, theirs, whole=True)
+    if _outline(flatten(got, ours, whole=True)) != _outline(structure):
+        return math.inf
+    error = 0.0
+    for kind, *pair in zip(leaf_kinds(structure), ours, theirs):
+        a, b = (as_tensor(kind, leaf) for leaf in pair)
+        if b.is_floating_point() or b.is_complex():
+            error = max(error, relative_error(to_array(a), to_array(b)))
+        elif not torch.equal(a, b):
+            error = max(error, 1.0 if a.shape == b.shape else math.inf)
+    return error

@@ -1,0 +1,262 @@
+"""Sends each call of a function to a plan, to its parts or to the function, and compiles where it must."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from .._capture.noise import keyed
+from .._capture.user_model import parameters_of
+from .._errors import StrictError, warn
+from .._locks import ProcessLock
+from .._plan.ops.noise import KEY_BITS
+from .._runtime import Options
+from . import compiler
+from .changes import write_back
+from .parts import Parts
+from .race import size_of
+from .routes import Level, Recording, Refusal, Route
+from .structure import Structure, flatten, objects_in, outline_of
+from .study import BadCall, is_compiling, study
+from .watch import Watch
+
+_MOST_ATTEMPTS, _MOST_FOR_A_ROUTE = 24, 6  # at a recording, for one state of the model
+_MOST_KEYS = 256
+_PATIENCE = 8  # calls that no plan takes, before the plans are given up
+_STREAK, _UNCHECKED_CALLS = 4, 32  # once the function has run so often in a row, it runs so often unasked
+_NOT_TAKEN, _AGAIN = object(), object()
+
+
+def name_of(function: Any) -> str:
+    return getattr(function, "__qualname__", type(function).__name__)
+
+
+class _Call:
+    """One call's arguments, whole and taken apart."""
+
+    __slots__ = ("args", "key", "kwargs", "leaves", "reason", "structure")
+
+    def __init__(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        self.args, self.kwargs = args, kwargs
+        self.structure: Structure = ()
+        self.leaves: list[Any] = []
+        self.key: list[int] | None = (
+            None  # of its noise. A second draw would favour what the first plan takes
+        )
+        self.reason = ""  # why the last plan did not take it
+
+
+class Dispatcher:
+    def __init__(
+        self, function: Callable[..., Any], options: Options, outer: Dispatcher | None = None
+    ) -> None:
+        """`outer` is given where the function is itself a part of an optimized one."""
+        self.function, self._options, self._is_part = function, options, outer is not None
+        self.parts: Parts = outer.parts if outer else self._new_parts()
+        self.example: tuple[Any, Any] | None = None
+        self._parameters = [x for x in parameters_of(function) if x.kind is x.POSITIONAL_OR_KEYWORD]
+        self._has_plain_signature = all(x.kind is not x.POSITIONAL_ONLY for x in parameters_of(function))
+        self._watch: Watch = Watch(function, outer._watch if outer else None)
+        self._compiling = ProcessLock()
+        self._told: set[str] = set()
+        self._streak = self._unchecked = 0
+        self._draws = False
+        self._forget()
+
+    def _new_parts(self) -> Parts:
+        return Parts(lambda part, _: Dispatcher(part, self._options, self))
+
+    def _forget(self) -> None:
+        self.routes: dict[Any, Route] = {}
+        self._by_structure: dict[Any, tuple[Route, list[Recording]]] = {}
+        self._attempts = 0
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        if self._unchecked > 0:
+            self._unchecked -= 1
+            return self.function(*args, **kwargs)
+        if is_compiling.get():
+            return self.function(*args, **kwargs)
+        if not self._watch.holds(_UNCHECKED_CALLS if self._streak >= _STREAK else 1):
+            self._forget()
+        streak, self._streak = self._streak, 0
+        call = _Call(*self._with_defaults(args, kwargs))
+        while (result := self._attempt(call)) is _AGAIN:
+            pass
+        if result is not _NOT_TAKEN:
+            return result
+        # Which way a call that draws runs must not depend on the calls before it.
+        self._streak = 0 if self._draws or call.reason else streak + 1
+        self._unchecked = _UNCHECKED_CALLS if self._streak >= _STREAK else 0
+        with keyed(None if call.key is None else torch.tensor(call.key, dtype=torch.float32)):
+            result = self.function(*args, **kwargs)
+        self._tell(call.reason)  # only now, since bad input deserves its error and no warning
+        return result
+
+    def _with_defaults(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, Any]:
+        """One form for all the ways to pass the same arguments, so that they share a plan."""
+        if len(args) >= len(self._parameters) or not self._has_plain_signature:
+            return args, kwargs
+        positional, named = list(args), dict(kwargs)
+        for parameter in self._parameters[len(args) :]:
+            if parameter.name not in named and parameter.default is parameter.empty:
+                break
+            positional.append(named.pop(parameter.name, parameter.default))
+        return tuple(positional), named
+
+    def _attempt(self, call: _Call) -> Any:
+        places, call.leaves, call.reason = self._watch.places, [], ""
+        state = tuple([place.read() for place in places])
+        call.structure = flatten((call.args, call.kwargs, state), call.leaves)
+        route, recordings = self._route(call)
+        if route.level is Level.WHOLE:
+            result = self._by_plan(call, route, recordings)
+            if result is not None:
+                return result[0]
+            if self._compile(call, route):
+                return _AGAIN
+        if self._options.strict and not self._is_part:
+            self.function(*call.args, **call.kwargs)  # bad input deserves the function's own error
+            raise StrictError(f"strict=True, but {call.reason or route.reason}")
+        if route.level is not Level.PARTS or call.key is not None:
+            return _NOT_TAKEN
+        by_parts = functools.partial(self._by_parts, call)
+        if route.draws:
+            return by_parts()
+        size = size_of(call.leaves)
+        if route.race.is_lost(size):
+            return _NOT_TAKEN
+        return route.race.run(size, by_parts, functools.partial(self.function, *call.args, **call.kwargs))
+
+    def _route(self, call: _Call) -> tuple[Route, list[Recording]]:
+        mode: Any = torch._C._is_any_autocast_enabled()
+        if torch.is_grad_enabled():
+            inputs = tuple([x.requires_grad for x in call.leaves if isinstance(x, Tensor)])
+            mode = mode, inputs, self._watch.wants_gradients()
+        found = self._by_structure.get((call.structure, mode))
+        if found is None:
+            key = outline_of(call.structure), mode
+            route = self.routes.get(key, Route())
+            if len(self.routes) < _MOST_KEYS:
+                self.routes[key] = route
+            found = route, route.recordings.get(call.structure, [])
+            # An object that is not watched is data, and must not be kept alive.
+            if (found[1] or route.level is not Level.WHOLE) and self._watch.has(objects_in(call.structure)):
+                if len(self._by_structure) >= _MOST_KEYS:
+                    self._by_structure = {}
+                self._by_structure[call.structure, mode] = found
+        return found
+
+    def _by_plan(self, call: _Call, route: Route, recordings: list[Recording]) -> tuple[Any] | None:
+        leaves = call.leaves
+        for recording in recordings:
+            sizes = recording.domain.sizes(leaves)
+            if sizes is None:
+                continue
+            race = recording.race
+            if race is None or race.is_won(size := size_of(leaves)):
+                result = self._natively(call, recording, sizes)
+            elif race.is_lost(size):
+                return (_NOT_TAKEN,)
+            else:
+                ours = functools.partial(self._natively, call, recording, sizes)
+                result = race.run(size, ours, lambda: (self.function(*call.args, **call.kwargs),))
+            if result is not None:
+                route.hits += 1
+                recording.hits += 1
+                if recording.hits > 2 * recordings[0].hits + _PATIENCE:
+                    recordings[:] = sorted(recordings, key=lambda each: -each.hits)
+                return result
+        return None
+
+    def _natively(self, call: _Call, recording: Recording, sizes: np.ndarray) -> tuple[Any] | None:
+        if recording.native.draws and call.key is None:
+            call.key = [*torch.randint(2**KEY_BITS, (3,), device="cpu").tolist(), 0]
+        outcome, reason = recording.native.call(recording.domain.used(call.leaves), sizes, call.key)
+        if reason is not None:
+            call.reason = call.reason or reason
+            return None
+        result, state, changed = outcome
+        for index, value in state.items():
+            self._watch.places[index].write(value)
+        if changed:
+            write_back(changed, call.args, call.kwargs)
+        return (result,)
+
+    def _by_parts(self, call: _Call) -> Any:
+        if not torch.is_grad_enabled():
+            return self.parts.run(self.function, *call.args, **call.kwargs)
+        with torch.no_grad():  # it was seen to need no gradient
+            return self.parts.run(self.function, *call.args, **call.kwargs)
+
+    def _compile(self, call: _Call, route: Route) -> bool:
+        """For a call that no plan takes. Returns whether there is something new to try."""
+        strict = self._options.strict
+        if not (self._watch.is_settled or strict):
+            return False
+        is_spent = route.attempts >= _MOST_FOR_A_ROUTE or self._attempts >= _MOST_ATTEMPTS
+        if is_spent or call.reason in route.hopeless:
+            route.misses += 1
+            call.reason = (
+                call.reason or route.reason or "its arguments change in more than their values and sizes"
+            )
+            if strict or (route.recordings and route.misses <= max(_PATIENCE, route.hits)):
+                return False
+        lock = self._compiling()
+        if not lock.acquire(
+            blocking=strict or self._draws
+        ):  # the function will do while another thread compiles
+            return False
+        token = is_compiling.set(True)
+        try:
+            self._settle(call, route, gives_up=is_spent or call.reason in route.hopeless)
+        except BadCall:
+            return False
+        finally:
+            is_compiling.reset(token)
+            lock.release()
+        return not strict or route.level is Level.WHOLE
+
+    def _settle(self, call: _Call, route: Route, gives_up: bool) -> None:
+        function, structure, leaves, found = self.function, call.structure, call.leaves, None
+        self.example = self.example or (call.args, call.kwargs)
+        try:
+            compiler.require_tensors(function, structure, leaves)
+            found = study(function, structure, leaves)
+            if self._watch.add(found.effects, objects_in(structure)):
+                self.parts = self.parts if self._is_part else self._new_parts()
+                return self._forget()
+            route.draws |= found.draws
+            self._draws |= found.draws
+            route.attempts, self._attempts = route.attempts + 1, self._attempts + 1
+            if gives_up:
+                route.recordings = {}
+                raise Refusal(Level.PARTS, call.reason)
+            if found.effects.others or self._watch.logs:
+                raise Refusal(Level.PARTS, (found.effects.others or ["some of its calls have effects"])[0])
+            is_loop = function in self.parts.loops
+            new = compiler.plans_for(
+                function, self._watch.places, structure, leaves, self._options, found, is_loop
+            )
+            route.recordings[structure] = [*new, *route.recordings.get(structure, ())]
+            self._tell(*(f"{label} has no native kernel" for label in new[0].native.host_calls[:1]))
+        except Refusal as refusal:
+            route.reason = refusal.reason
+            route.hopeless.add(call.reason or refusal.reason)
+            if not route.recordings:
+                can_split = found is not None and compiler.parts_agree(function, structure, leaves, found)
+                route.level = refusal.level if can_split else Level.ITSELF
+            elif not call.reason:
+                route.attempts = max(route.attempts, _MOST_FOR_A_ROUTE - 1) if found else _MOST_FOR_A_ROUTE
+            self._tell(refusal.reason)
+        self._by_structure = {}
+
+    def _tell(self, reason: str = "") -> None:
+        if reason and reason not in self._told and not self._is_part and not self._options.strict:
+            self._told.add(reason)
+            warn(f"{name_of(self.function)} does not run natively as a whole: {reason}. See explain()")

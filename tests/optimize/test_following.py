@@ -1,0 +1,288 @@
+"""An optimized function uses the model as it is now, and leaves it as the function would."""
+
+import copy
+import io
+import pickle
+import warnings
+
+import numpy as np
+import pytest
+import torch
+from optimize.comparing import assert_same, pytorch_products
+from torch import nn
+
+import bigru_rt
+
+SCALE = 1.0
+
+
+class Model(nn.Module):
+    def __init__(self):
+        super().__init__()
+        torch.manual_seed(0)
+        self.gru, self.drop, self.out = nn.GRU(4, 8, batch_first=True), nn.Dropout(0.5), nn.Linear(8, 5)
+        self.gain, self.banned, self._offsets = 2.0, {3}, np.zeros(5, np.float32)
+        self.eval()
+
+    def forward(self, x):
+        scores = self.out(self.drop(self.gru(x)[0])) * self.gain * SCALE + torch.from_numpy(self._offsets)
+        return scores.index_fill(2, torch.tensor(sorted(self.banned)), 0)
+
+    def labels(self, x):
+        return self(x).argmax(2)
+
+
+class Decorated(Model):
+    @bigru_rt.optimize
+    def labels(self, x):
+        """The best label at each position."""
+        return self(x).argmax(2)
+
+
+@pytest.fixture(autouse=True)
+def quiet(without_the_clock):
+    with warnings.catch_warnings(), torch.no_grad():
+        warnings.simplefilter("error", bigru_rt.FallbackWarning)
+        yield
+
+
+def signal(rows=2, length=6):
+    return torch.randn(rows, length, 4)
+
+
+def train(model):
+    with torch.enable_grad():
+        model(signal()).square().sum().backward()
+    torch.optim.SGD(model.parameters(), 0.1).step()
+
+
+def average(model):
+    for weight in model.parameters():
+        weight.data.mul_(0.9).add_(0.1)
+
+
+CHANGES = {
+    "an optimiser's step": train,
+    "load_state_dict": lambda model: model.load_state_dict({k: -x for k, x in model.state_dict().items()}),
+    "weight averaging": average,
+    "new data": lambda model: setattr(model.out.weight, "data", torch.randn(5, 8)),
+    "a new layer": lambda model: setattr(model, "out", nn.Linear(8, 5)),
+    "an attribute": lambda model: setattr(model, "gain", 3.0),
+    "a set": lambda model: model.banned.add(1),
+    "an array": lambda model: model._offsets.fill(2),
+    "a hook": lambda model: model.out.register_forward_hook(lambda layer, given, result: -result),
+    "a round trip through half": lambda model: model.half().float(),
+}
+
+
+@pytest.mark.parametrize("change", CHANGES)
+def test_a_call_uses_what_is_there_now(change):
+    model, x = Model(), signal()
+    fast = bigru_rt.optimize(model)
+    before = fast(x)
+    CHANGES[change](model)
+    torch.testing.assert_close(fast(x), model(x), atol=2e-6, rtol=1e-5)
+    assert not torch.equal(fast(x), before)
+    assert pytorch_products(lambda: fast(x)) == 0
+
+
+def test_a_global_is_followed(monkeypatch):
+    model, x = Model(), signal()
+    fast = bigru_rt.optimize(model)
+    fast(x)
+    monkeypatch.setitem(globals(), "SCALE", -1.0)
+    assert_same(fast(x), model(x))
+
+
+def test_refresh_takes_a_change_that_the_check_cannot_see():
+    model, x = Model(), signal()
+    fast = bigru_rt.optimize(model)
+    fast(x)
+    model.gru.weight_hh_l0.data[0, 1] += 5
+    fast.refresh()
+    assert_same(fast(x), model(x))
+
+
+def test_float64_runs_in_the_function():
+    model, x = Model(), signal()
+    fast = bigru_rt.optimize(model)
+    fast(x)
+    model.double()
+    with pytest.warns(bigru_rt.FallbackWarning, match="float64"):
+        assert torch.equal(fast(x.double()), model(x.double()))
+
+
+def test_a_model_that_changes_at_every_call_is_not_compiled_each_time():
+    model, x = Model(), signal()
+    fast = bigru_rt.optimize(model.labels)
+    for _ in range(12):
+        average(model)
+        assert_same(fast(x), model.labels(x))
+    assert "Nothing is compiled" in fast.explain()
+    for _ in range(100):
+        fast(x)
+    assert pytorch_products(lambda: fast(x)) == 0
+
+
+def test_grad_mode_matters_only_to_a_result_that_requires_grad():
+    model, x = Model(), signal()
+    labels, scores = bigru_rt.optimize(model.labels), bigru_rt.optimize(model)
+    with torch.enable_grad():
+        assert_same(labels(x), model.labels(x))
+        assert pytorch_products(lambda: labels(x)) == 0
+        with pytest.warns(bigru_rt.FallbackWarning, match=r"torch.no_grad\(\)") as told:
+            for _ in range(3):
+                scores(x).sum().backward()
+        assert len(told) == 1 and model.out.weight.grad is not None
+        model.requires_grad_(False)
+        assert not scores(x).requires_grad
+        assert scores(x.requires_grad_()).requires_grad
+
+
+def test_gradients_that_are_kept_aside_still_flow():
+    model, kept = Model(), []
+
+    def act(x):
+        scores = model(x)
+        kept.append(scores.log_softmax(2).sum())
+        return scores.argmax().item()
+
+    with torch.enable_grad(), pytest.warns(bigru_rt.FallbackWarning, match="gradients"):
+        bigru_rt.optimize(act)(signal())
+        (loss,) = kept
+        loss.backward()
+    assert model.out.weight.grad is not None
+
+
+def test_training_mode_runs_the_function_only_where_it_matters():
+    model, x = Model().train(), signal()
+    fast = bigru_rt.optimize(model)
+    with pytest.warns(bigru_rt.FallbackWarning, match=r"Dropout.*eval\(\)"):
+        torch.manual_seed(3)
+        got = fast(x)
+    torch.manual_seed(3)
+    assert torch.equal(got, model(x))
+
+    def predict(x):
+        model.eval()
+        labels = model.labels(x)
+        model.train()
+        return labels
+
+    fast = bigru_rt.optimize(predict)
+    assert_same(fast(x), predict(x))
+    assert pytorch_products(lambda: fast(x)) == 0 and model.drop.training
+
+
+class Meter(nn.Module):
+    def __init__(self):
+        super().__init__()
+        torch.manual_seed(0)
+        self.lstm, self.state, self.calls, self.seconds = nn.LSTM(4, 8, batch_first=True), None, 0, 0.0
+        self.register_buffer("peak", torch.zeros(8))
+
+    def forward(self, x, tick=0.0):
+        y, self.state = self.lstm(x, self.state)
+        self.calls += 1
+        if tick:
+            self.seconds += tick
+        self.peak.copy_(torch.maximum(self.peak, y.amax((0, 1))))
+        return y / self.calls + self.peak
+
+
+def test_state_on_self_is_read_and_written_once_a_call():
+    ours, theirs = Meter(), Meter()
+    fast, peak = bigru_rt.optimize(ours), ours.peak
+    for turn in range(8):
+        x = signal(2, 3 + turn)
+        assert_same(fast(x), theirs(x))
+        assert_same((ours.state, ours.calls, ours.peak), (theirs.state, theirs.calls, theirs.peak))
+        if turn == 4:
+            ours.state = theirs.state = None
+    assert ours.peak is peak
+    assert pytorch_products(lambda: fast(x)) == 0
+
+
+@pytest.mark.filterwarnings("ignore::bigru_rt.FallbackWarning")
+def test_a_python_float_on_self_keeps_its_precision():
+    ours, theirs = Meter(), Meter()
+    fast = bigru_rt.optimize(ours)
+    with warnings.catch_warnings(action="ignore"):
+        for _ in range(20):
+            assert_same(fast(x := signal(), 0.1), theirs(x, 0.1))
+    assert ours.seconds == theirs.seconds
+
+
+def test_other_effects_happen_once_a_call(capsys):
+    model, log = Model(), []
+
+    def labels(x):
+        log.append(len(x))
+        print("called")
+        return model.labels(x)
+
+    fast = bigru_rt.optimize(labels)
+    with pytest.warns(bigru_rt.FallbackWarning, match="print"):
+        fast(signal(2))
+    capsys.readouterr()
+    for rows in (3, 4):
+        assert_same(fast(x := signal(rows)), model.labels(x))
+    assert log == [2, 3, 4] and capsys.readouterr().out == "called\n" * 2
+    assert pytorch_products(lambda: fast(x)) == 0
+
+
+def test_arguments_are_changed_as_the_function_changes_them():
+    model = Model()
+
+    def score(x, out, seen):
+        x.clamp_(-1, 1)
+        out += model(x).sum(1)
+        seen.append(out.sum(0))
+
+    fast = bigru_rt.optimize(score, strict=True)
+    for rows in (2, 3):
+        ours = signal(rows) * 3, torch.ones(rows, 5), []
+        theirs = copy.deepcopy(ours)
+        assert fast(*ours) is score(*theirs)
+        assert_same(ours, theirs)
+
+
+def saved_and_loaded(model):
+    torch.save(model, file := io.BytesIO())
+    return torch.load(io.BytesIO(file.getvalue()), weights_only=False)
+
+
+def with_method():
+    model = Model()
+    model.labels = bigru_rt.optimize(model.labels)
+    return model
+
+
+def with_forward():
+    model = Model()
+    model.forward = bigru_rt.optimize(model.forward)
+    return model
+
+
+def with_layer():
+    model = Model()
+    model.gru = bigru_rt.optimize(model.gru)
+    return model
+
+
+@pytest.mark.parametrize("clone", [copy.deepcopy, lambda x: pickle.loads(pickle.dumps(x)), saved_and_loaded])
+@pytest.mark.parametrize(
+    "make", [with_method, with_forward, with_layer, Decorated, lambda: bigru_rt.optimize(Model())]
+)
+def test_a_model_that_holds_it_is_copied_pickled_and_trained(make, clone):
+    model, plain, x = make(), Model(), signal()
+    assert_same(model.labels(x), plain.labels(x))
+    assert list(model.state_dict()) == list(plain.state_dict())
+    other = clone(model)
+    with warnings.catch_warnings(action="ignore"):
+        for each in (other, plain):
+            torch.manual_seed(1)
+            train(each)
+    assert_same(other(x), plain(x))
+    assert_same(other.labels(x), plain.labels(x))
+    assert_same(model.labels(x), Model().labels(x))
