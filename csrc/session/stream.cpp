@@ -1,5 +1,7 @@
 #include "session/stream.h"
 
+#include <atomic>
+
 namespace bigru {
 namespace {
 
@@ -66,7 +68,8 @@ StreamModel::StreamModel(const Engine& engine, StreamTiming timing, Host& host)
   Executor executor(engine, host);
   const Chunk nothing{&stream, nullptr, 0, nullptr};
   feeder.progress_[0] = {.step = timing_.first_step, .end = 0, .given = 0, .length = 0, .copy = 0};
-  require(!feeder.advance(executor, {&nothing, 1}, 0), "the model fails on its own padding");
+  require(!feeder.advance(executor, feeder.lanes_[0], {&nothing, 1}, 0, 1),
+          "the model fails on its own padding");
   std::copy_n(stream.state(feeder.progress_[0].copy), state_floats_, fresh_.data());
 }
 
@@ -129,44 +132,47 @@ void Stream::restore(Index fed, std::span<const float> floats) {
 }
 
 StreamFeeder::StreamFeeder(const StreamModel& model, int threads, Index streams, Host& host)
-    : model_(model), timing_(model.timing_), threads_(threads) {
-  reserve(std::max<Index>(streams, 1));
+    : model_(model),
+      timing_(model.timing_),
+      threads_(threads),
+      lanes_(1),
+      progress_(std::max<Index>(streams, 1)) {
+  Lane& lane = lanes_[0];
+  reserve(lane, std::ssize(progress_));
   // One step of each kind gives the workspace its full size. They run without their guards too, since a
   // guard that fails on silence ends the step early.
-  Executor executor(model.engine_, host, threads_, shelf_);
+  Executor executor(model.engine_, host, threads_, lane.shelf);
   constexpr unsigned kUnguarded = bit(Role::Outputs), kGuarded = kUnguarded | bit(Role::Slots);
   for (auto [is_steady, roles] :
        {std::pair{false, kUnguarded}, {true, kUnguarded}, {false, kGuarded}, {true, kGuarded}}) {
-    running_.clear();
-    for (Row& row : rows_) {
+    lane.running.clear();
+    for (Row& row : lane.rows) {
       row.place_state();
       std::ranges::copy(model.fresh_, row.space(Space::State));
       std::ranges::fill(row.input(), 0.0f);
       row.input().back() = kEndUnknown;
       row.fed = is_steady;
       row.fault = {};
-      running_.push_back(&row);
+      lane.running.push_back(&row);
     }
-    executor.step(running_, roles);
+    executor.step(lane.running, roles);
   }
 }
 
-void StreamFeeder::reserve(Index streams) {
-  if (std::ssize(progress_) >= streams) return;
+void StreamFeeder::reserve(Lane& lane, Index streams) const {
   const Index rows = std::min(streams, kChunkRows);
-  rows_.reserve(rows);
-  running_.reserve(rows);
-  while (std::ssize(rows_) < rows) {
+  lane.rows.reserve(rows);
+  lane.running.reserve(rows);
+  while (std::ssize(lane.rows) < rows) {
     Row row;
     row.copy(model_.start_);
-    rows_.push_back(std::move(row));
+    lane.rows.push_back(std::move(row));
   }
-  progress_.resize(streams);
 }
 
 std::optional<RowFault> StreamFeeder::feed(std::span<const Chunk> chunks, Host& host) {
   const Index count = std::ssize(chunks);
-  reserve(count);
+  if (std::ssize(progress_) < count) progress_.resize(count);
   for (Index i = 0; i < count; ++i) {
     const Chunk& chunk = chunks[i];
     const Stream& stream = *chunk.stream;
@@ -179,33 +185,81 @@ std::optional<RowFault> StreamFeeder::feed(std::span<const Chunk> chunks, Host& 
                     .length = given + stream.frames_out(chunk.frames, chunk.ends),
                     .copy = stream.current_};
   }
-  Executor executor(model_.engine_, host, threads_, shelf_);
-  for (Index first = 0; first < count; first += kChunkRows)
-    if (auto fault = advance(executor, chunks.subspan(first, std::min(kChunkRows, count - first)), first))
-      return fault;
+  if (is_worth_lanes(chunks)) {
+    if (auto fault = advance_in_lanes(chunks, host)) return fault;
+  } else {
+    Executor executor(model_.engine_, host, threads_, lanes_[0].shelf);
+    for (Index first = 0; first < count; first += kChunkRows)
+      if (auto fault = advance(executor, lanes_[0], chunks, first, std::min(kChunkRows, count - first)))
+        return fault;
+  }
   for (Index i = 0; i < count; ++i) commit(chunks[i], progress_[i]);
   return std::nullopt;
 }
 
-// Takes these streams through all their steps. The first is number `first` of the call.
-std::optional<RowFault> StreamFeeder::advance(Executor& executor, std::span<const Chunk> chunks,
-                                              Index first) {
+// Threads that each take whole streams never wait for one another. But a lane can neither be interrupted nor
+// call the host, and it needs enough streams to pay for reading all the weights.
+bool StreamFeeder::is_worth_lanes(std::span<const Chunk> chunks) const {
+  constexpr Index kFewestStreams = 48, kMostWork = 4 * ThreadPool::kRound;
+  if (threads_ == 1 || std::ssize(chunks) < kFewestStreams * threads_) return false;
+  for (const Section& section : model_.engine_.program().sections)
+    if (std::ranges::count(section.instructions, Op::Host, &Instruction::op)) return false;
+  Index steps = 0;
+  for (Index i = 0; i < std::ssize(chunks); ++i) steps += progress_[i].end - progress_[i].step;
+  const Index step_work = model_.engine_.cost().step_bytes / 12 + model_.state_floats_ + 4096;
+  return steps / threads_ < kMostWork / step_work;
+}
+
+std::optional<RowFault> StreamFeeder::advance_in_lanes(std::span<const Chunk> chunks, Host& host) {
+  ThreadPool pool(threads_, host);
+  while (std::ssize(lanes_) < pool.threads()) lanes_.emplace_back();
+  const Index count = std::ssize(chunks), blocks = round_up(ceil_div(count, kMaxPatchRows), pool.threads());
+  for (Lane& lane : lanes_) {
+    lane.fault.reset();
+    lane.error = nullptr;
+  }
+  std::atomic<Index> taken = 0;
+  pool.run(pool.threads(), 0, [&](int slice) {
+    Lane& lane = lanes_[slice];
+    try {
+      Host uninterrupted;
+      Executor executor(model_.engine_, uninterrupted, 1, lane.shelf);
+      for (Index block; !lane.fault && (block = taken++) < blocks;) {
+        const Index first = count * block / blocks;
+        lane.fault = advance(executor, lane, chunks, first, count * (block + 1) / blocks - first);
+      }
+    } catch (...) {
+      lane.error = std::current_exception();
+    }
+  });
+  for (const Lane& lane : lanes_) {
+    if (lane.error) std::rethrow_exception(lane.error);
+    if (lane.fault) return lane.fault;
+  }
+  return std::nullopt;
+}
+
+// Takes `count` of the call's streams, from number `first` on, through all their steps.
+std::optional<RowFault> StreamFeeder::advance(Executor& executor, Lane& lane, std::span<const Chunk> chunks,
+                                              Index first, Index count) {
+  reserve(lane, count);
+  chunks = chunks.subspan(first, count);
   for (;;) {
     // A stream's last step also computes its summary and checks its guards, so it runs apart from the others.
     const auto is_last = [](const Progress& each) { return each.end - each.step == 1 && each.step >= 0; };
     const std::span<Progress> progress(progress_.data() + first, chunks.size());
     const bool last = std::ranges::all_of(
         progress, [&](const Progress& each) { return each.step == each.end || is_last(each); });
-    running_.clear();
+    lane.running.clear();
     for (std::size_t i = 0; i < chunks.size(); ++i) {
       if (progress[i].step == progress[i].end || is_last(progress[i]) != last) continue;
-      load(chunks[i], progress[i], rows_[i]);
-      running_.push_back(&rows_[i]);
+      load(chunks[i], progress[i], lane.rows[i]);
+      lane.running.push_back(&lane.rows[i]);
     }
-    if (running_.empty()) return std::nullopt;
-    executor.step(running_, bit(Role::Outputs) | (last ? bit(Role::Slots) : 0));
-    for (const Row* row : running_) {
-      const Index i = row - rows_.data();
+    if (lane.running.empty()) return std::nullopt;
+    executor.step(lane.running, bit(Role::Outputs) | (last ? bit(Role::Slots) : 0));
+    for (const Row* row : lane.running) {
+      const Index i = row - lane.rows.data();
       if (!row->alive()) return RowFault{first + i, row->fault};
       store(chunks[i], progress[i], executor.result(*row, Role::Outputs).data());
       progress[i].copy = chunks[i].stream->copy_after(progress[i].copy);

@@ -2,6 +2,8 @@
 // `bigru_rt/_runtime/streams/portable.py` is the same in plain Python.
 #pragma once
 
+#include <deque>
+#include <exception>
 #include <optional>
 
 #include "session/session.h"
@@ -115,8 +117,20 @@ class StreamFeeder {
     int copy;         // which holds the latest slots
   };
 
-  void reserve(Index streams);
-  std::optional<RowFault> advance(Executor& executor, std::span<const Chunk> chunks, Index first);
+  // What one executor needs to take some streams through their steps.
+  struct Lane {
+    WorkspaceShelf shelf;
+    std::vector<Row> rows;
+    std::vector<Row*> running;
+    std::optional<RowFault> fault;
+    std::exception_ptr error;
+  };
+
+  void reserve(Lane& lane, Index streams) const;
+  bool is_worth_lanes(std::span<const Chunk> chunks) const;
+  std::optional<RowFault> advance_in_lanes(std::span<const Chunk> chunks, Host& host);
+  std::optional<RowFault> advance(Executor& executor, Lane& lane, std::span<const Chunk> chunks, Index first,
+                                  Index count);
   void load(const Chunk& chunk, const Progress& progress, Row& row) const;
   void store(const Chunk& chunk, const Progress& progress, const float* result) const;
   void commit(const Chunk& chunk, const Progress& progress) const;
@@ -124,10 +138,8 @@ class StreamFeeder {
   const StreamModel& model_;
   const StreamTiming& timing_;
   int threads_;
-  WorkspaceShelf shelf_;
-  std::vector<Row> rows_;
+  std::deque<Lane> lanes_;  // one, or after a call with many streams one for each thread
   std::vector<Progress> progress_;
-  std::vector<Row*> running_;
 };
 
 }  // namespace bigru

@@ -131,7 +131,7 @@ def test_only_distinct_streams_of_this_streamer_go_together(streamer):
 def test_a_fault_in_the_midst_of_a_call_undoes_the_call(backend):
     model = made(lambda: Net(lambda net, x: net.gru(net.embed(x))[0], embed=nn.Embedding(9, C), gru=gru()))
     ids = torch.randint(9, (200, 8))
-    streamer, bad = compiled(model, ids, backend=backend), ids[:, 3:].clone()
+    streamer, bad = compiled(model, ids, backend=backend, threads=2), ids[:, 3:].clone()
     streams, bad[199, 3] = [streamer.open() for _ in ids], 9
     streamer.feed(streams, ids[:, :3])
     with pytest.raises(ValueError, match=r"chunk 199: index 9 is outside \[0, 9\)"):
@@ -236,6 +236,16 @@ def test_a_long_chunk_and_threads_give_the_same_bits(name, precision):
     )
     short = torch.cat([one.feed(chunk) for chunk in signal[0].split(7)])
     assert torch.cat([two.feed(chunk) for chunk in signal[0].split([2990, 10])]).equal(short)
+
+
+def test_threads_that_share_out_many_streams_give_the_same_bits():
+    chunks = [torch.randn(k % 4, C) for k in range(301)]
+    results = []
+    for threads in (1, 3):
+        streamer = compiled(MODEL, threads=threads)
+        streams = [streamer.open() for _ in chunks]
+        results.append(torch.cat([y for _ in range(3) for y in streamer.feed(streams, chunks)]))
+    assert results[0].equal(results[1])
 
 
 def test_threads_feed_their_own_streams_at_once(streamer):
