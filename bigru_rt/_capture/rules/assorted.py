@@ -43,10 +43,13 @@ def diff(x: Node, n: int = 1, dim: int = -1, prepend: Node | None = None, append
 def diagonal(x: Node, offset: int = 0, dim1: int = 0, dim2: int = 1) -> Node:
     pair = [dim1 % x.rank, dim2 % x.rank]
     x = build.arrange(x, [*(k for k in range(x.rank) if k not in pair), *pair])
-    rows, columns = x.shape[-2], trace().static(x.shape[-1])
+    rows, columns = x.shape[-2:]
     count = trace().maximum(trace().minimum(rows + min(offset, 0), columns - max(offset, 0)), 0)
     first = offset if offset >= 0 else -offset * columns
-    return build.narrow(build.flatten(x, x.rank - 2), -1, first, count, columns + 1)
+    flat = build.flatten(x, x.rank - 2)
+    if isinstance(columns, int):
+        return build.narrow(flat, -1, first, count, columns + 1)
+    return build.take(flat, -1, apply("add", apply("mul", ops.iota(count), columns + 1), first))
 
 
 @rule("diag_embed")
