@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import itertools
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
@@ -15,8 +16,10 @@ from torch import Tensor
 from .._nests import leaves, map_nest
 from .._plan import build, ops
 from .._plan.graph import Node
+from .._plan.rewriting import Facts
 from .._plan.sizes import Dim, Shape, Size, evaluate, product, symbol, symbols_in
 from .arguments import fits_float32, to_array
+from .joined_calls import JoinedCalls
 from .trace import Trace, Unsupported, user_line
 
 
@@ -29,8 +32,7 @@ class Operand:
     dtype: torch.dtype | type
     device: torch.device | None = None
 
-    def restored(self, arrays: Sequence[np.ndarray], symbols: Sequence[int]) -> Any:
-        array = arrays[self.index].reshape(ops.concrete(self.shape, symbols))
+    def restored(self, array: np.ndarray) -> Any:
         if not isinstance(self.dtype, torch.dtype):
             return self.dtype(array)
         tensor = torch.from_numpy(array.copy())
@@ -49,10 +51,22 @@ class HostCall:
     arguments: Any  # a nest, with an Operand or a Size for each run-time value
     name: Hashable  # equal for functions that do the same
 
+    def shaped(self, arrays: Sequence[np.ndarray], symbols: Sequence[int]) -> list[np.ndarray]:
+        """The operands with their axes of size 1, which the plan leaves out."""
+        return [x.reshape(ops.concrete(shape, symbols)) for x, shape in zip(arrays, self._shapes)]
+
+    @functools.cached_property
+    def _shapes(self) -> list[Shape]:
+        found = {x.index: x.shape for _, x in leaves(self.arguments, "") if isinstance(x, Operand)}
+        return [found[index] for index in sorted(found)]
+
     def results(self, arrays: Sequence[np.ndarray], symbols: Sequence[int]) -> list[np.ndarray]:
+        return self.applied(self.shaped(arrays, symbols), symbols)
+
+    def applied(self, arrays: Sequence[np.ndarray], symbols: Sequence[int]) -> list[np.ndarray]:
         def filled(leaf: Any) -> Any:
             if isinstance(leaf, Operand):
-                return leaf.restored(arrays, symbols)
+                return leaf.restored(arrays[leaf.index])
             return evaluate(leaf, symbols) if isinstance(leaf, Size) else leaf
 
         with torch.no_grad(), torch.autocast("cpu", enabled=False):
@@ -90,6 +104,7 @@ class _Packed:
 
     call: HostCall
     shapes: list[Shape]
+    joined: JoinedCalls
 
     @property
     def key(self) -> Hashable:
@@ -109,6 +124,11 @@ class _Packed:
         if [x.shape for x in results] != [ops.concrete(shape, symbols) for shape in self.shapes]:
             raise ValueError("the results have other shapes than when they were recorded")
         return np.concatenate([x.ravel() for x in results])
+
+    def together(self, rows: list[list[np.ndarray]], symbols: Sequence[int]) -> np.ndarray | None:
+        shaped = [self.call.shaped(operands, symbols) for operands in rows]
+        shapes = [ops.concrete(shape, symbols) for shape in self.shapes]
+        return self.joined(lambda arrays: self.call.applied(arrays, symbols), shaped, shapes)
 
 
 def _resized(array: np.ndarray, shape: tuple[int, ...]) -> np.ndarray:
@@ -168,8 +188,9 @@ def probe_shapes(trace: Trace, call: HostCall, nodes: list[Node], arrays: list[n
 
 def host_nodes(call: HostCall, operands: list[Node], shapes: list[Shape], label: str) -> list[Node]:
     lengths = [product(shape) for shape in shapes]
+    joined = JoinedCalls([*map(Facts().is_constant, operands)])
     packed = ops.host(
-        *map(build.squeeze, operands), shape=(sum(lengths),), call=_Packed(call, shapes), label=label
+        *map(build.squeeze, operands), shape=(sum(lengths),), call=_Packed(call, shapes, joined), label=label
     )
     starts: list[Dim] = [0, *itertools.accumulate(lengths)]
     return [

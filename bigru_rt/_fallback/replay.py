@@ -11,6 +11,7 @@ import torch
 from .._backends import native
 from .._backends.interface import Batch, Column, Decoded, Fault, Request, Session
 from .._backends.pytorch import Stepped, SteppedSession, Stepper, Want, sample
+from .._capture.independence import RowIndependence
 from .._capture.probes import Row
 from .._capture.sandbox import ModelCopy
 from .._capture.user_model import Cursor, Decoder, ForwardPass, StartAndStep, UserModel
@@ -19,7 +20,6 @@ from .._nests import leaves, map_nest
 from .._oom import is_out_of_memory, raise_if_host_memory
 from .._signature import OutputSpec, Signature
 from .hosted import HostedDecoder
-from .independence import RowIndependence
 
 T = TypeVar("T")
 _STEPS_TO_TRUST = 4

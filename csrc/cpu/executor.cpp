@@ -162,11 +162,12 @@ void Executor::run(const Section& section, Index first, Index last, unsigned rol
       run_convolution(code[i], place, rows);
     } else if (has_weights(code[i].op)) {
       run_product(code[i], place, rows);
+    } else if (code[i].op == Op::Host) {
+      call_host(code[i], place, rows);
     } else {
       for (Index position = 0; position < std::ssize(rows); ++position) {
         const Resolved* resolved = reach(*rows[position], place);
         if (resolved && code[i].op == Op::Bind) bind(*rows[position], *resolved, position);
-        if (resolved && code[i].op == Op::Host) call_host(*rows[position], code[i], *resolved);
       }
     }
   }
@@ -231,11 +232,20 @@ void Executor::bind(Row& row, const Resolved& resolved, Index position) {
   adopt_layout(row, symbols, position);
 }
 
-void Executor::call_host(Row& row, const Instruction& instruction, const Resolved& resolved) {
-  std::vector<Host::Tensor> tensors;
-  for (const View& view : resolved.views) tensors.push_back({row.at(view), view.shape()});
-  if (!pool.call_out([&] { return pool.host().call(instruction.argument, tensors, row.layout->symbols); }))
-    row.fault = {Cause::Guard, instruction.label.c_str()};
+void Executor::call_host(const Instruction& instruction, Index place, Rows rows) {
+  std::vector<Row*> reached;
+  std::vector<Host::Call> calls;
+  for (Row* row : rows) {
+    const Resolved* resolved = reach(*row, place);
+    if (!resolved) continue;
+    reached.push_back(row);
+    calls.push_back({{}, row->layout->symbols});
+    for (const View& view : resolved->views) calls.back().tensors.push_back({row->at(view), view.shape()});
+  }
+  if (calls.empty()) return;
+  pool.call_out([&] { pool.host().call(instruction.argument, calls); });
+  for (std::size_t k = 0; k < calls.size(); ++k)
+    if (!calls[k].is_done) reached[k]->fault = {Cause::Guard, instruction.label.c_str()};
 }
 
 }  // namespace bigru

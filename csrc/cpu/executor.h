@@ -65,7 +65,7 @@ class Executor {
   void share_parts(const Instruction& instruction, const Resolved& resolved, Row& row);
   void run_loop(const Section& section, Index index, Rows rows);  // in loops.cpp
   void bind(Row& row, const Resolved& resolved, Index position);
-  void call_host(Row& row, const Instruction& instruction, const Resolved& resolved);
+  void call_host(const Instruction& instruction, Index place, Rows rows);
 
   // In products.cpp, sequences.cpp and convolutions.cpp.
   void run_product(const Instruction& instruction, Index place, Rows rows);

@@ -4,6 +4,7 @@
 #include <algorithm>
 #include <span>
 #include <type_traits>
+#include <vector>
 
 #include "cpu/float_mode.h"
 #include "cpu/kernels/kernels.h"
@@ -22,14 +23,17 @@ class Host {
     std::span<const Index> shape;
   };
 
+  // For one row: tensors[0] is to be filled from the others. The row is faulted unless that is done.
+  struct Call {
+    std::vector<Tensor> tensors;
+    std::span<const Index> symbols;
+    bool is_done = false;
+  };
+
   virtual ~Host() = default;
   // Called every few tens of milliseconds; throws to abandon the work.
   virtual void check_interrupt() {}
-  // Fills tensors[0] from the others. Returns false to fault the row.
-  virtual bool call(Index /*function*/, std::span<const Tensor> /*tensors*/,
-                    std::span<const Index> /*symbols*/) {
-    return false;
-  }
+  virtual void call(Index /*function*/, std::span<Call> /*rows*/) {}
 };
 
 struct Workers;

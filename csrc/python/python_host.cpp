@@ -42,23 +42,29 @@ void PythonHost::check_interrupt() {
   if (PyErr_CheckSignals() != 0) throw py::error_already_set();
 }
 
-bool PythonHost::call(Index function, std::span<const Tensor> tensors, std::span<const Index> symbols) {
+void PythonHost::call(Index function, std::span<Call> rows) {
   const WithGil gil;
-  // Copies, since the callee may keep them. The result is checked here, so that it cannot overrun.
-  py::list operands, numbers;
-  for (const Tensor& tensor : tensors.subspan(1)) {
-    py::array_t<float> copy(std::vector<Index>(tensor.shape.begin(), tensor.shape.end()));
-    std::copy_n(tensor.data, copy.size(), copy.mutable_data());
-    operands.append(copy);
+  // Copies, since the callee may keep them. The results are checked here, so that they cannot overrun.
+  py::list given;
+  for (const Call& row : rows) {
+    py::list operands, numbers;
+    for (const Tensor& tensor : std::span(row.tensors).subspan(1)) {
+      py::array_t<float> copy(std::vector<Index>(tensor.shape.begin(), tensor.shape.end()));
+      std::copy_n(tensor.data, copy.size(), copy.mutable_data());
+      operands.append(copy);
+    }
+    for (Index symbol : row.symbols) numbers.append(symbol);
+    given.append(py::make_tuple(operands, numbers));
   }
-  for (Index symbol : symbols) numbers.append(symbol);
-  const py::object callee = functions_[py::int_(function)];
-  const py::object result = call_python(callee, py::make_tuple(operands, numbers));
-  if (!py::isinstance<py::array_t<float, py::array::c_style>>(result)) return false;
-  const auto array = py::reinterpret_borrow<py::array_t<float>>(result);
-  if (!std::ranges::equal(std::span(array.shape(), array.ndim()), tensors[0].shape)) return false;
-  std::copy_n(array.data(), array.size(), tensors[0].data);
-  return true;
+  const py::list results = call_python(functions_[py::int_(function)], py::make_tuple(given));
+  for (std::size_t k = 0; k < rows.size(); ++k) {
+    const py::object result = results[k];
+    if (!py::isinstance<py::array_t<float, py::array::c_style>>(result)) continue;
+    const auto array = py::reinterpret_borrow<py::array_t<float>>(result);
+    const Tensor& target = rows[k].tensors[0];
+    rows[k].is_done = std::ranges::equal(std::span(array.shape(), array.ndim()), target.shape);
+    if (rows[k].is_done) std::copy_n(array.data(), array.size(), target.data);
+  }
 }
 
 }  // namespace bigru::bindings

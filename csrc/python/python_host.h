@@ -38,7 +38,7 @@ class PythonHost final : public Host {
   static void set_main_thread(unsigned long ident);
 
   void check_interrupt() override;
-  bool call(Index function, std::span<const Tensor> tensors, std::span<const Index> symbols) override;
+  void call(Index function, std::span<Call> rows) override;
 
  private:
   py::handle functions_;

@@ -26,9 +26,7 @@ class CancellingHost final : public Host {
  public:
   CancellingHost(Host& host, const std::atomic<bool>& cancelled) : host_(host), cancelled_(cancelled) {}
   void check_interrupt() override { require(!cancelled_, "cancelled"); }
-  bool call(Index function, std::span<const Tensor> tensors, std::span<const Index> symbols) override {
-    return host_.call(function, tensors, symbols);
-  }
+  void call(Index function, std::span<Call> rows) override { return host_.call(function, rows); }
 
  private:
   Host& host_;

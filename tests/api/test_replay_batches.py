@@ -97,3 +97,35 @@ def test_a_decoder_that_branches_on_any_token_steps_each_row_alone():
     assert rows_of(models.compiled(model).generate(sources, **settings)) == expected(
         model, sources, **settings
     )
+
+
+@torch.library.custom_op("tests::running_mean", mutates_args=())
+def running_mean(x: torch.Tensor, axis: int) -> torch.Tensor:
+    print(x.numel() // 20)
+    return x.cumsum(axis) / torch.ones_like(x).cumsum(axis)
+
+
+AROUND_A_MISSING_OPERATION = {
+    "batch first": (lambda x: running_mean(x, 1), True),
+    "time first": (lambda x: running_mean(x.transpose(0, 1), 0).transpose(0, 1), True),
+    "merged": (lambda x: running_mean(x.flatten(0, 1), 1).view_as(x), True),
+    "along the rows": (lambda x: running_mean(x.flatten(0, 1), 0).view_as(x), False),
+}
+
+
+@pytest.mark.parametrize("backend", ["auto", "torch"])
+@pytest.mark.parametrize("name", AROUND_A_MISSING_OPERATION)
+def test_a_missing_operation_runs_once_for_independent_rows(capsys, name, backend):
+    (middle, is_independent), gru = AROUND_A_MISSING_OPERATION[name], torch.nn.GRU(4, 4, batch_first=True)
+
+    def model(x):
+        return gru(middle(gru(x)[0].contiguous()))[0]
+
+    forward = bigru_rt.compile_forward(model, example=(X[:2],), device="cpu", backend=backend)
+    assert "fused GRU sequence" in forward.explain() and "running_mean" in forward.explain()
+    with torch.no_grad():
+        wanted = torch.cat([model(row[None]) for row in X])
+    torch.testing.assert_close(forward(X), wanted)
+    capsys.readouterr()
+    torch.testing.assert_close(forward(X.flip(0)), wanted.flip(0))
+    assert capsys.readouterr().out.split() == (["16"] if is_independent else ["1"] * 16)

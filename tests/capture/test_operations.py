@@ -235,7 +235,7 @@ def test_runs_natively_at_any_length(name):
         (lambda x: torch.fft.ihfft(x, dim=1).abs(), r"torch.fft.ihfft at test_operations.py:\d+"),
         (lambda x: x.nanmedian(2).values + x.nanquantile(0.3, 2), "nanmedian"),
         (lambda x: F.interpolate(x[:, None], scale_factor=2, mode="bilinear", antialias=True), "interpolate"),
-        (lambda x: (x * 1).sinc_() + 1, "sinc_"),
+        (lambda x: (x * 1).erfc_() + 1, "erfc_"),
         (lambda x: ids(x) & 1, "and"),
     ],
 )

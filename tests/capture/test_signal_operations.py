@@ -223,6 +223,9 @@ def test_runs_natively_from_a_file(name, tmp_path):
     for backend in ("auto", "torch"):
         for row, got in zip(rows, bigru_rt.load(tmp_path / "model", device="cpu", backend=backend)(rows)):
             assert_close(got, function(row[None].clone())[0])
+    with bigru_rt.Batcher(forward) as batcher:
+        for row, future in [(row, batcher.submit(row[None])) for row in rows]:
+            torch.testing.assert_close(future.result(), forward(row[None]), rtol=0, atol=0, equal_nan=True)
 
 
 def test_a_call_on_constants_needs_no_rule():

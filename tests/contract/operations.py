@@ -30,7 +30,21 @@ def every_output(a, b, rng):
     mask = ops.elementwise(spread(ops.const(0.5), (N,)), line, fn="lt")
     query, state = ops.view(y, (4,), (0, 0), [(1, 1)]), dense(rng, y, 5, "tanh")
     energy, spent = random_const(rng, 4), ops.view(x, (M,), (N - 1, 0), [(1, 1)])
+    position = ops.position(N, reverse=True)
+    carried = ops.carried(position, query, 0)
+    update = ops.elementwise(dense(rng, carried, 4, "tanh"), ops.element(y, position), fn="add")
+    stop = ops.elementwise(ops.const(1.5), ops.reduce(update, "max"), fn="lt")
+    scan, stopped = (ops.loop(position, {carried: update}, [update], each) for each in (None, stop))
     return {
+        "scan": scan.stacked[0],
+        "state after a stop": stopped.finals[0],
+        "turns until a stop": stopped.turns,
+        "sort": ops.topk(x, M, True),
+        "smallest few": ops.topk(flat, minimum(N * M, 3), False),
+        "fft": ops.fft(x, positive, half=False),
+        "real fft": ops.fft(line, spread(ops.const(0), (N,)), half=True),
+        "noise": ops.uniform(ops.elementwise(ops.elementwise(query, fn="abs"), fn="round"), N * M),
+        **{fn + "-running": ops.cumulative(x, fn) for fn in ops.ACCUMULATIONS},
         **{fn: ops.elementwise(positive if "log" in fn or fn == "sqrt" else x, fn=fn) for fn in ops.UNARY},
         **{fn + "2": ops.elementwise(positive, x, fn=fn) for fn in ops.BINARY},
         **{fn + "-reduce": ops.reduce(x, fn) for fn in ops.REDUCTIONS},

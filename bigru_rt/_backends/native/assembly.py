@@ -9,20 +9,14 @@ from functools import partial, reduce
 import numpy as np
 
 from ..._plan.graph import Node, Plan
-from ..._plan.ops import HostCall, require
+from ..._plan.ops import require
 from ..._plan.sizes import Atom, Dim, Number, Real
 from ..._plan.streaming import FramePlan
+from ..host_calls import call_for_rows
 from .lowering import Lowered, lower, lower_stream
 from .program import EXPRESSIONS, HostFunction, Instruction, Op, Operand, Program, Section, Space
 from .sections import Call
 from .strides import Buffer, Strided
-
-
-def _call_host(call: HostCall, operands: list[np.ndarray], symbols: list[int]) -> np.ndarray | None:
-    try:
-        return np.asarray(call(operands, symbols), np.float32, order="C")
-    except Exception:  # the engine reports it as the row's fault
-        return None
 
 
 def _overwritable(call: Call, last_use: dict[Buffer, Call]) -> Buffer | None:
@@ -98,7 +92,7 @@ class _Assembler:
         argument = call.argument if call.size is None else self.size(call.size)
         if call.function is not None:
             argument = len(self.functions)
-            self.functions.append(partial(_call_host, call.function))
+            self.functions.append(partial(call_for_rows, call.function))
         operands, weights = [*map(self._operand, call.operands)], [*map(self._weight, call.weights)]
         return Instruction(call.op, argument, operands, weights, call.number, call.needed_for, call.label)
 

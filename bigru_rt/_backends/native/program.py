@@ -17,7 +17,7 @@ EXPRESSIONS += tuple(f"real {fn}" for fn in REAL_FUNCTIONS)
 PRECISIONS = ("float32", "bfloat16", "int8", "bfloat16_dot")
 CELLS = tuple(GATES)
 
-HostFunction = Callable[[list[np.ndarray], list[int]], np.ndarray | None]
+HostFunction = Callable[[list[tuple[list[np.ndarray], list[int]]]], list[np.ndarray | None]]
 
 
 class Space(enum.IntEnum):

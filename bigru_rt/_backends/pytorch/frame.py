@@ -17,6 +17,7 @@ from torch.nn import functional as F
 from ..._plan.definitions import Kind
 from ..._plan.graph import Node
 from ..._plan.sizes import Dim, Real
+from ..host_calls import call_for_rows
 from . import arithmetic, layout, loops
 from .extents import Extents
 from .faults import FaultLog
@@ -122,15 +123,16 @@ class Frame:
         result = np.zeros(self.extents.shape(node.shape), np.float32)
         failed = self._dead()
         columns = [self.rows_of(x) for x in operands]
-        for row in np.flatnonzero(~failed):
+        alive = np.flatnonzero(~failed)
+        rows = [
+            ([np.array(column[row], order="C") for column in columns], self.extents.symbols[row].tolist())
+            for row in alive
+        ]
+        with torch.inference_mode(False), torch.no_grad():
+            values = call_for_rows(node["call"], rows)
+        for row, value in zip(alive, values):
             shape = tuple(self.extents.sizes(dim)[row] for dim in node.shape)
-            given = [np.array(column[row], order="C") for column in columns]
-            try:
-                with torch.inference_mode(False), torch.no_grad():
-                    value = np.asarray(node["call"](given, self.extents.symbols[row].tolist()), np.float32)
-                failed[row] = value.shape != shape
-            except Exception:
-                failed[row] = True
+            failed[row] = value is None or value.shape != shape
             if not failed[row]:
                 result[row, ...][corner(shape)] = value
         if failed.any():

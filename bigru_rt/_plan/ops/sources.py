@@ -97,6 +97,7 @@ def _host(*operands: np.ndarray, call: HostCall, symbols: list[int], **_: Any) -
 def host(*operands: Node, shape: Shape, call: HostCall, label: str) -> Node:
     """`call(one row's operands, its symbols)` in Python, giving a float32 array.
 
-    The row gets a GUARD fault if the call raises an Exception or returns another shape.
+    The row gets a GUARD fault if the call raises an Exception or returns another shape. The call may have a
+    method `together(each row's operands, their symbols)`, which gives every row's result or else None.
     """
     return new_node("host", operands, shape, call=call, label=label)
