@@ -149,7 +149,7 @@ def _nearest(x: Node, axis: int, count: Dim, scale: Node, offset: float) -> Node
     size = x.shape[axis]
     for factor in (1, 2, 4, 8, 16):  # whose inverses are exact
         if count == size * factor and scale.op == "const" and scale["value"] == 1 / factor:
-            return shapes.repeat_interleave(x, factor, axis)
+            return shapes.repeated(x, axis, factor, whole=False)
     sources = apply("floor", apply("mul", apply("add", ops.iota(count), offset), scale))
     return build.take(x, axis, apply("min", sources, size - 1))
 
