@@ -8,6 +8,7 @@ import collections
 import json
 import os
 import random
+import re
 import select
 import subprocess
 import sys
@@ -37,10 +38,23 @@ def with_other_values(text, generator):
     return json.dumps(value).encode()
 
 
+def with_other_numbers(text, generator):
+    """Most numbers are places in a table, so these files often pass validation and go on to run."""
+    pieces = re.split(rb"(?<=[\[,:])(-?\d+)(?=[],}])", text)
+    for _ in range(generator.choice([1, 1, 2, 4])):
+        place = generator.randrange(1, len(pieces), 2)
+        old, neighbour = (
+            int(pieces[place]),
+            int(generator.choice(pieces[1::2][max(place // 2 - 20, 0) :][:40])),
+        )
+        pieces[place] = b"%d" % generator.choice([old + 1, old - 1, neighbour, generator.randrange(12)])
+    return b"".join(pieces)
+
+
 def case(data, generator):
     """The header is read before the checksum. What lies behind it is changed and then sealed again."""
     roll, end = generator.random(), 8 + int.from_bytes(data[:8], "little")
-    change = with_other_bytes if generator.random() < 0.1 else with_other_values
+    change = generator.choices([with_other_bytes, with_other_values, with_other_numbers], [1, 3, 6])[0]
     if roll < 0.03:
         return with_other_bytes(data, generator)
     if roll < 0.15:
