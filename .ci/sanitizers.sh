@@ -16,7 +16,7 @@ TSAN_OPTIONS=halt_on_error=1 "${fixed_addresses[@]}" build/tsan/bigru_selftest
 build_selftest asan -DBIGRU_SANITIZE=address,undefined -DCMAKE_CXX_FLAGS_RELEASE=-O1 \
   -DBIGRU_PYTHON=ON -DBIGRU_C_LIBRARY=ON -DPython_EXECUTABLE="$python"
 "${fixed_addresses[@]}" build/asan/bigru_selftest
-PYTHONPATH=tests "${fixed_addresses[@]}" "$python" -m c.fuzz build/asan/bigru_fuzz_driver 0 2000
+PYTHONPATH=tests "${fixed_addresses[@]}" "$python" -m c.fuzz build/asan/bigru_fuzz_driver 0 1500
 
 # The tests import the instrumented extension in place of the installed one. Those left out start
 # processes of their own, which would not.

@@ -1,9 +1,10 @@
 #!/usr/bin/env bash
 # Installs the small distribution in a fresh environment, measures that, and serves saved models from it.
+# PYTHON names an interpreter that has the full package, to compile a model with.
 set -euo pipefail
 cd "$(dirname "$0")/.."
 root=$PWD
-python=${PYTHON:-python3}
+python=${PYTHON:-$PWD/.venv/bin/python}
 most_megabytes=150
 scratch=$(mktemp -d)
 trap 'rm -rf "$scratch"' EXIT
@@ -19,4 +20,6 @@ echo "the small install takes $megabytes MB"
 cd "$scratch"
 "$installed" -c 'import importlib.util as u; assert not u.find_spec("torch") and not u.find_spec("triton")'
 [ "$(venv/bin/bigru-rt generate cat)" = "K AE1 T" ]
-"$installed" -W error "$root/tests/packaging/without_torch.py"
+venv/bin/bigru-rt info --json | grep -q '"c_library": ".*libbigru.so"'
+"$python" "$root/examples/c/save_denoiser.py" denoiser.bigru
+"$installed" -W error "$root/tests/packaging/without_torch.py" denoiser.bigru

@@ -12,12 +12,9 @@ if(Python_Interpreter_FOUND)
     OUTPUT_VARIABLE python_path)
 endif()
 set(downloads ${CMAKE_CURRENT_BINARY_DIR}/downloads)
-if(NOT EXISTS "${BIGRU_JSON_INCLUDE_DIR}")  # pip's build environments do not last
-  unset(BIGRU_JSON_INCLUDE_DIR CACHE)
-endif()
 macro(find_json)
   find_path(BIGRU_JSON_INCLUDE_DIR nlohmann/json.hpp HINTS ${python_path} ${downloads}
-    PATH_SUFFIXES nlohmann_json/include NO_CMAKE_FIND_ROOT_PATH)
+    PATH_SUFFIXES nlohmann_json/include NO_CMAKE_FIND_ROOT_PATH NO_CACHE)
 endmacro()
 find_json()
 if(NOT BIGRU_JSON_INCLUDE_DIR AND Python_Interpreter_FOUND)
@@ -30,13 +27,15 @@ if(NOT BIGRU_JSON_INCLUDE_DIR)
   message(FATAL_ERROR "The C library needs nlohmann/json: install it (nlohmann-json3-dev on Debian), "
     "set BIGRU_JSON_INCLUDE_DIR, or pass -DBIGRU_C_LIBRARY=OFF.")
 endif()
+# A copy, since pip's build environments do not last, and a cross-compiler must not search /usr/include.
+file(COPY ${BIGRU_JSON_INCLUDE_DIR}/nlohmann DESTINATION json)
 
 file(GLOB sources CONFIGURE_DEPENDS *.cpp)
 add_library(bigru SHARED ${sources})
 add_library(bigru::bigru ALIAS bigru)
 target_compile_definitions(bigru PRIVATE BIGRU_VERSION="${version}")
 target_include_directories(bigru PUBLIC $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/csrc/include>)
-target_include_directories(bigru SYSTEM PRIVATE ${BIGRU_JSON_INCLUDE_DIR})
+target_include_directories(bigru SYSTEM PRIVATE ${CMAKE_CURRENT_BINARY_DIR}/json)
 target_link_libraries(bigru PRIVATE bigru_engine)
 # Two units: most of the time goes into reading the JSON library, and the engine's headers.
 set_source_files_properties(${sources} PROPERTIES UNITY_GROUP calls)

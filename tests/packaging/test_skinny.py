@@ -1,6 +1,7 @@
 """The small distribution, as far as it can be tested without building it. `.ci/skinny.sh` builds it."""
 
 import json
+import runpy
 import subprocess
 import sys
 import tomllib
@@ -23,7 +24,9 @@ def test_it_is_the_full_distribution_without_torch_and_triton():
     assert skinny["project"]["dependencies"] == light
 
 
-def test_saved_models_are_served_without_torch():
-    done = subprocess.run([sys.executable, HERE / "without_torch.py"], capture_output=True, text=True)
+def test_saved_models_are_served_without_torch(tmp_path, monkeypatch):
+    monkeypatch.setattr(sys, "argv", ["save_denoiser.py", path := str(tmp_path / "denoiser.bigru")])
+    runpy.run_path(HERE.parents[1] / "examples" / "c" / "save_denoiser.py", run_name="__main__")
+    done = subprocess.run([sys.executable, HERE / "without_torch.py", path], capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
     assert json.loads(done.stdout)["torch"] is None

@@ -1,4 +1,7 @@
-"""What must work in the small install. A script, since that has no pytest. It hides any torch."""
+"""What must work in the small install. A script, since that has no pytest. It hides any torch.
+
+Its argument is a file from `examples/c/save_denoiser.py`.
+"""
 
 import asyncio
 import os
@@ -7,6 +10,8 @@ import tempfile
 import warnings
 from pathlib import Path
 from unittest import TestCase, mock
+
+import numpy as np
 
 sys.modules["torch"] = None
 
@@ -20,8 +25,8 @@ warnings.simplefilter("error")
 with mock.patch(
     "os.path.exists", lambda path, exists=os.path.exists: path == "/dev/nvidiactl" or exists(path)
 ):
-    runtime = pronouncer(device="auto")
-assert runtime.device == "cpu" and "native" in runtime.explain()
+    runtime, streamer = pronouncer(device="auto"), bigru_rt.load(sys.argv[1], device="auto")
+assert runtime.device == streamer.device == "cpu" and "native" in runtime.explain()
 assert runtime.generate("cat", num_beams=3).text == [CAT]
 assert "".join(piece for (piece,) in runtime.stream_text("cat")) == CAT
 
@@ -31,6 +36,15 @@ with tempfile.TemporaryDirectory() as folder:
     runtime.prefill("cat").save(state)
     assert bigru_rt.load(model).restore(state).generate().text == [CAT]
 
+    frames = np.random.default_rng(0).random((20, 16), np.float32)
+    whole, stream = streamer.open().feed(frames), streamer.open()
+    first = stream.feed(frames[:7])
+    stream.save(state)
+    assert main(["convert", sys.argv[1], str(model)]) == 0
+    streamer = bigru_rt.load(model)
+    rest, again = streamer.feed([streamer.restore(state), streamer.open()], [frames[7:], frames])
+    assert np.array_equal(np.concatenate([first, rest]), whole) and np.array_equal(again, whole)
+
 with bigru_rt.Batcher(runtime) as batcher:
     assert batcher.submit("cat").result().text == asyncio.run(batcher.generate("cat")).text == [CAT]
 
@@ -38,6 +52,8 @@ for needs_torch in (
     lambda: bigru_rt.compile(print, print, example=()),
     lambda: bigru_rt.accelerate(print, example=()),
     lambda: bigru_rt.compile_forward(print, example=()),
+    lambda: bigru_rt.compile_stream(print, example=()),
+    lambda: bigru_rt.optimize(print),
     lambda: pronouncer(backend="torch"),
     lambda: __import__("bigru_rt.compat"),
 ):
