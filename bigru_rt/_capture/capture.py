@@ -25,7 +25,7 @@ from .generality import Recordings
 from .own_loop import OwnLoop
 from .probes import LONG, Probe, Prober, Row
 from .settings import for_capture
-from .trace import Stop, Trace, Unsupported
+from .trace import Stop, Trace, Unsupported, raised_at
 from .user_model import BadStep, Decoder, ForwardPass, StartAndStep, UserModel
 from .verify import Findings, verify, with_guards
 
@@ -185,8 +185,8 @@ class _Attempts:
             except MemoryError:
                 raise
             except Exception as error:
-                told = isinstance(error, Unsupported)
-                self.failure = self.failure or (str(error) if told else f"recording it raised {error!r}")
+                raised = f"recording it raised {error!r}{raised_at(error)}"
+                self.failure = self.failure or (str(error) if isinstance(error, Unsupported) else raised)
                 continue
             assert captured.precedent is not None
             if not captured.precedent.untaken:

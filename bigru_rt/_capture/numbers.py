@@ -311,6 +311,7 @@ class TracedInt(Traced, torch.SymInt):
     __and__, __rand__, __or__, __ror__ = map(_opaque, ("__and__", "__rand__", "__or__", "__ror__"))
     __xor__, __rxor__, bit_length = map(_opaque, ("__xor__", "__rxor__", "bit_length"))
     __floor__ = __ceil__ = __trunc__ = Traced.__pos__
+    numerator, denominator = property(Traced.escaped), 1
 
     def __round__(self, digits: int | None = None) -> Any:
         return self if digits is None or digits >= 0 else round(self.escaped(), digits)

@@ -11,6 +11,7 @@ import contextvars
 import functools
 import os
 import sys
+import traceback
 from collections import defaultdict
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field, replace
@@ -35,6 +36,7 @@ SourcePlace = tuple[str, Hashable]  # a line, and an expression on it
 _OURS = tuple(
     os.path.join(folder, "") for folder in (*torch.__path__, *np.__path__, os.path.dirname(__file__))
 )
+_PACKAGE = os.path.join(os.path.dirname(os.path.dirname(__file__)), "")
 _PYTHONS = os.path.join(os.path.dirname(os.__file__), "")
 RUNS_OUT, STOPS = "a loop that does not stop", "a loop that stops early"
 AT_ONCE = "a loop that stops at its first turn"
@@ -64,6 +66,14 @@ def user_line() -> str:
         return source_line()
     frame = user_frame()
     return f"{os.path.basename(frame.f_code.co_filename)}:{frame.f_lineno}"
+
+
+def raised_at(error: Exception) -> str:
+    """Words for the user's last line on the way to the error, if there was one."""
+    for frame in reversed(traceback.extract_tb(error.__traceback__)):
+        if not is_library_file(frame.filename) and not frame.filename.startswith(_PACKAGE):
+            return f" at {os.path.basename(frame.filename)}:{frame.lineno}"
+    return ""
 
 
 def user_place() -> SourcePlace:

@@ -4,9 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
-import os
 import time
-import traceback
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
@@ -19,7 +17,7 @@ from .._capture.python.spelled import SPELLS, Spelled
 from .._capture.sandbox import ModelCopy
 from .._capture.stops import most_turns
 from .._capture.ties import StableTies
-from .._capture.trace import Stop, Trace, Unsupported, is_library_file
+from .._capture.trace import Stop, Trace, Unsupported, raised_at
 from .._capture.verify import TOLERANCE
 from .._plan.graph import Plan, ordered
 from .._plan.sizes import symbols_in
@@ -61,9 +59,7 @@ def _require_rolled(trace: Trace) -> None:
 def _told(error: Exception) -> str:
     if isinstance(error, Unsupported):
         return str(error)
-    frames = [x for x in traceback.extract_tb(error.__traceback__) if not is_library_file(x.filename)]
-    own = [x for x in frames if not x.filename.startswith(os.path.dirname(__file__))]
-    where = f" at {os.path.basename(own[-1].filename)}:{own[-1].lineno}" if own else ""
+    where = raised_at(error)
     return f"{SPELLS}{where}" if Spelled.__name__ in str(error) else f"recording it raised {error!r}{where}"
 
 

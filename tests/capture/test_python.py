@@ -1,8 +1,10 @@
 """Sizes and tokens that pass through Python are followed, or else guarded."""
 
+import json
 import logging
 import math
 import string
+from fractions import Fraction
 from math import sqrt
 
 import numpy as np
@@ -89,6 +91,8 @@ def far_position(x):
 
 GUARDED = {
     "caught error": far_position,
+    "fraction": lambda x: x * math.ceil(Fraction(x.size(1), 200)),
+    "code that takes only a real int": lambda x: x * max(len(json.dumps(x.size(1))), 2),
     "bytes": lambda x: x * max(x.nbytes, 4000),
     "count of distinct values": lambda x: x * max(len((x * 99).round().unique()), 300),
     "shape of distinct values": lambda x: x * torch.ones_like((x * 99).round().unique()).sum().clamp(min=300),
