@@ -64,6 +64,18 @@ std::vector<const Matrix*> ModelWeights::plan_matrices(const Program& program, P
   const Index rows =
       std::accumulate(source.shape.begin(), inputs, Index{1}, std::multiplies{}) / packing.parts;
   const Index depth = std::accumulate(inputs, source.shape.end(), Index{1}, std::multiplies{});
+  // A layer that runs both over a prompt and as a step has two constants, which differ only in rank.
+  const auto is_twin = [&](const auto& entry) {
+    const auto& [other, parts] = entry;
+    const Matrix& m = parts[0].matrix();
+    return other.parts == packing.parts && other.gates == packing.gates && other.format == packing.format &&
+           m.width * other.gates == rows && m.depth == depth && rows * depth > 0 &&
+           std::memcmp(program.constants[other.constant].data, source.data,
+                       packing.parts * rows * depth * sizeof(float)) == 0;
+  };
+  const Index constant = packing.constant;
+  if (const auto twin = std::ranges::find_if(packed_, is_twin); twin != packed_.end()) packing = twin->first;
+  if (packing.format == Format::Float32) exact_.emplace(constant, packing);
   std::vector<Packed>& parts = packed_[packing];
   for (Index part = std::ssize(parts); part < packing.parts; ++part) {
     const bool finite = all_finite(source.data + part * rows * depth, rows * depth);
@@ -106,8 +118,7 @@ void ModelWeights::pack(const Program& program) {
 }
 
 void ModelWeights::find_replaced(const Program& program) {
-  for (const auto& [packing, parts] : packed_)
-    if (packing.format == Format::Float32) replaced_.insert(packing.constant);
+  for (const auto& [constant, packing] : exact_) replaced_.insert(constant);
   for (const auto& [constant, screen] : screens_) {
     if (screen && !screen->has_copy()) replaced_.erase(constant);
     if (screen && screen->has_copy() && format_ == Format::Float32) replaced_.insert(constant);
@@ -119,9 +130,8 @@ void ModelWeights::find_replaced(const Program& program) {
 }
 
 void ModelWeights::recover(Index constant, float* values) const {
-  for (const auto& [packing, parts] : packed_) {
-    if (packing.constant != constant || packing.format != Format::Float32) continue;
-    for (const Packed& part : parts) values += part.unpack(values);
+  if (const auto found = exact_.find(constant); found != exact_.end()) {
+    for (const Packed& part : packed_.at(found->second)) values += part.unpack(values);
     return;
   }
   const Screen& screen = *screens_.at(constant);

@@ -52,7 +52,8 @@ class ModelWeights {
   const Kernels* kernels_ = nullptr;
   Format format_ = Format::Float32;
   std::map<Packing, std::vector<Packed>> packed_;
-  Storage<std::uint32_t> words_;  // of all of them, so that only the last huge page has room to spare
+  std::map<Index, Packing> exact_;  // where each constant lies in float32
+  Storage<std::uint32_t> words_;    // of all of them, so that only the last huge page has room to spare
   std::map<Index, std::unique_ptr<Screen>> screens_;  // null where a layer gets none
   std::set<Index> in_buffers_, replaced_;             // constants
   std::vector<Weights> instructions_;                 // of all sections

@@ -201,6 +201,7 @@ PYBIND11_MODULE(_native, module) {
   module.def("fingerprint", fingerprint_arrays);
   module.def("holds_items", holds_items);
   module.def("measure_limits", limits);
+  module.def("return_free_memory", return_free_memory);
   module.def("instruction_sets", instruction_sets);
   // `os.environ` takes over a microsecond to miss a name, which is a tenth of a call of `sample`.
   module.def("getenv", [](const char* name) -> const char* { return std::getenv(name); });

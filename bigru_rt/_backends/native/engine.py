@@ -8,8 +8,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ..._plan.deferred import Deferred
-from ..._plan.graph import Plan
+from ..._plan.deferred import Deferred, defer_unscaled
+from ..._plan.graph import Node, Plan
 from ..._plan.interning import COMPARED_BY_CONTENT
 from ..interface import (
     ENDLESS,
@@ -118,13 +118,22 @@ class NativeEngine:
 
     def take_over_weights(self, *plans: Plan) -> None:
         """Frees the plans' arrays that this engine has exact copies of. The plans get them back on demand."""
-        released = self._model.release_constants()
-        deferred = {
-            id(array): Deferred(partial(self._model.recover_constant, number))
-            for number, array in released.items()
+        self._defer([node for plan in plans for node in plan.nodes if node.op == "const"])
+        extension().return_free_memory()
+
+    def _defer(self, constants: list[Node]) -> None:
+        released = {
+            id(array): (array, Deferred(partial(self._model.recover_constant, number)))
+            for number, array in self._model.release_constants().items()
             if array.size > COMPARED_BY_CONTENT
         }
-        for node in (node for plan in plans for node in plan.nodes if node.op == "const"):
+        arrays = {id(node["value"]): node["value"] for node in constants}
+        deferred = {key: held for key, (_, held) in released.items()}
+        for key in arrays.keys() - released.keys():
+            attempts = (defer_unscaled(arrays[key], *each) for each in released.values())
+            if found := next(filter(None, attempts), None):
+                deferred[key] = found
+        for node in constants:
             node.attrs["value"] = deferred.get(id(node.attrs["value"]), node.attrs["value"])
 
     def describe(self) -> list[str]:
