@@ -12,6 +12,7 @@ import numpy as np
 from . import build, fuse_convolution, ops, simplify
 from .fuse_attention import fuse_attention
 from .graph import Node, Plan
+from .memory_order import concat_channels_last, reduce_channels_last
 from .rewriting import (
     Facts,
     Variation,
@@ -166,6 +167,12 @@ def split_linear(node: Node, facts: Facts, limits: _TableLimits) -> Node | None:
     return product(costliest, total)
 
 
+def floor_as_relu(node: Node, _: Facts) -> Node | None:
+    """ReLU6 and its like begin with `max(x, 0)`, which the layer before can then apply."""
+    is_floor = node.op == "elementwise" and node["fn"] == "max" and scalar_of(node.inputs[1]) == 0
+    return ops.elementwise(node.inputs[0], fn="relu") if is_floor else None
+
+
 def fuse_activation(node: Node, facts: Facts) -> Node | None:
     if node.op != "elementwise" or node["fn"] not in ops.ACTIVATIONS:
         return None
@@ -196,6 +203,9 @@ def optimise(plan: Plan) -> Plan:
         plan, (*simplify.RULES, fold_affine, fuse_convolution.fold_affine, *tabling)
     )
     fusions = (
+        concat_channels_last,
+        reduce_channels_last,
+        floor_as_relu,
         fuse_activation,
         fuse_input_product,
         fuse_convolution.fuse_activation,

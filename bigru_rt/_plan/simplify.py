@@ -110,7 +110,7 @@ def drop_identity(node: Node, _: Facts) -> Node | None:
     return b if scalar_of(a) == neutral and node["fn"] in ("add", "mul") else None
 
 
-def _memory_order(node: Node) -> list[int]:
+def memory_order(node: Node) -> list[int]:
     if node.op != "view":
         return list(range(node.rank))
     return sorted(range(node.rank), key=lambda k: node["axes"][k][0])
@@ -128,7 +128,7 @@ def sink_views(node: Node, facts: Facts) -> Node | None:
     order = [k for k in range(node.rank) if k not in repeated]
     whole = [x for x in operands if broadcast_axes(x) <= repeated]
     if node.op == "elementwise" and whole:
-        orders = [[k for k in _memory_order(x) if k not in repeated] for x in whole]
+        orders = [[k for k in memory_order(x) if k not in repeated] for x in whole]
         order = orders[0] if all(each == orders[0] for each in orders) else order
     if order == list(range(node.rank)):
         return None

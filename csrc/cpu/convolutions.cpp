@@ -1,12 +1,16 @@
 // Convolutions: the windows of all live rows form one product, as long as they have the same strides.
+#include <bit>
+
 #include "cpu/executor.h"
 #include "cpu/sharing.h"
 
 namespace bigru {
 namespace {
 
+constexpr Span kEverything{INT64_MIN, INT64_MAX};
+
 bool same_taps(const View& a, const View& b) {
-  return std::equal(a.strides + kTapY, a.strides + kChannel + 1, b.strides + kTapY) &&
+  return std::equal(a.strides + kPoolY, a.strides + kChannel + 1, b.strides + kPoolY) &&
          std::equal(a.sizes + kPoolY, a.sizes + kTapY, b.sizes + kPoolY);
 }
 
@@ -20,6 +24,25 @@ Index list_offsets(const View& windows, Index channels, std::vector<Index>& offs
   return windows.strides[kTapX] == channels ? windows.sizes[kTapX] * channels : channels;
 }
 
+// The offsets from an image's corner between which its values other than zero lie. Padding lies outside.
+Span find_content(const float* corner, const View& windows) {
+  Index end = 1;
+  for (int axis = kY; axis <= kChannel; ++axis) {
+    if (windows.strides[axis] < 0) return kEverything;
+    end += (windows.sizes[axis] - 1) * windows.strides[axis];
+  }
+  constexpr Index kBlock = 16;
+  const auto is_zero = [&](Index start) {
+    std::uint32_t bits = 0;
+    for (Index i = 0; i < kBlock; ++i) bits |= std::bit_cast<std::uint32_t>(corner[start + i]);
+    return bits == 0;
+  };
+  Span content{0, end};
+  while (content.last - content.first > kBlock && is_zero(content.first)) content.first += kBlock;
+  while (content.last - content.first > kBlock && is_zero(content.last - kBlock)) content.last -= kBlock;
+  return content;
+}
+
 class Convolution {
  public:
   Convolution(const Kernels& kernels, const Weights& weights, Function activation, Workspace& workspace)
@@ -30,12 +53,15 @@ class Convolution {
     const View& windows = *images_[0].windows;
     channels_ = weights.depthwise ? 1 : windows.sizes[kChannel] / std::ssize(weights.main);
     const Index run = list_offsets(windows, channels_, workspace.window_offsets);
-    const Index pooled = windows.sizes[kPoolY] * windows.sizes[kPoolX];
-    filter_ = {weights.main[0], workspace.window_offsets.data(), run, weights.bias, activation, pooled};
+    for (Index y = 0; y < windows.sizes[kPoolY]; ++y)
+      for (Index x = 0; x < windows.sizes[kPoolX]; ++x)
+        corners_[pooled_++] = y * windows.strides[kPoolY] + x * windows.strides[kPoolX];
+    filter_ = {weights.main[0],       workspace.window_offsets.data(), run,      weights.bias, activation,
+               windows.sizes[kPoolY], windows.sizes[kPoolX],           corners_, nullptr};
   }
 
   void run(ThreadPool& pool) const {
-    const Index total = images_.back().last, panels = filter_.weight->panels, pooled = filter_.pooled;
+    const Index total = images_.back().last, panels = filter_.weight->panels, pooled = pooled_;
     const Index weights = weight_count(*filter_.weight, kernels_) * std::ssize(weights_.main);
     const Index patch = kMaxPatchRows / pooled;  // in results
     const Index round =
@@ -60,35 +86,61 @@ class Convolution {
  private:
   // The results [begin, end), for some panels of each group's filters.
   void convolve(Index begin, Index end, Index first_panel, Index last_panel, int slice) const {
+    const Index most = kMaxPatchRows / pooled_;
     ProductRow rows[kMaxPatchRows];
+    Span inputs[kMaxPatchRows];
     Patch patch{rows, 0, first_panel, last_panel, false, scratch_[slice].data()};
     for (auto image = std::ranges::upper_bound(images_, begin, {}, &Image::last); begin < end; ++image) {
       const View &windows = *image->windows, &results = *image->results;
-      const Index width = results.sizes[kX];
-      Index y = (begin - image->first) / width, x = (begin - image->first) % width;
-      for (; begin < std::min(end, image->last); ++begin) {
-        if (patch.count + filter_.pooled > kMaxPatchRows) flush(rows, patch);
-        const float* corner = image->corner + y * windows.strides[kY] + x * windows.strides[kX];
-        rows[patch.count].out = image->out + y * results.strides[kY] + x * results.strides[kX];
-        for (Index i = 0; i < windows.sizes[kPoolY]; ++i)
-          for (Index j = 0; j < windows.sizes[kPoolX]; ++j)
-            rows[patch.count++].x = corner + i * windows.strides[kPoolY] + j * windows.strides[kPoolX];
-        if (++x == width) x = 0, ++y;
+      const Index width = results.sizes[kX], stop = std::min(end, image->last);
+      for (Index count; begin < stop; begin += count) {
+        const Index y = (begin - image->first) / width, x = (begin - image->first) % width;
+        const Index corner = y * windows.strides[kY] + x * windows.strides[kX];
+        float* out = image->out + y * results.strides[kY] + x * results.strides[kX];
+        count = std::min({width - x, stop - begin, most - patch.count});
+        for (Index i = 0; i < filter_.pool_height; ++i) {
+          const Span own = inputs_of(*image, corner + i * windows.strides[kPoolY], count);
+          const Span others = patch.count ? inputs[i] : own;
+          inputs[i] = {std::min(own.first, others.first), std::max(own.last, others.last)};
+        }
+        for (Index i = 0; i < count; ++i) {
+          rows[patch.count].x = image->corner + corner + i * windows.strides[kX];
+          rows[patch.count++].out = out + i * results.strides[kX];
+        }
+        if (patch.count == most) flush(rows, inputs, patch);
       }
     }
-    if (patch.count) flush(rows, patch);
+    if (patch.count) flush(rows, inputs, patch);
+  }
+
+  // The inputs of a line of blocks at one level, less the rows of taps that meet only zeros above and below.
+  Span inputs_of(const Image& image, Index corner, Index blocks) const {
+    const View& windows = *image.windows;
+    const Index height = windows.sizes[kTapY], stride = windows.strides[kTapY];
+    const Index length = (blocks - 1) * windows.strides[kX] +
+                         (windows.sizes[kPoolX] - 1) * windows.strides[kPoolX] +
+                         (windows.sizes[kTapX] - 1) * windows.strides[kTapX] + windows.sizes[kChannel];
+    Span taps{0, height};
+    while (taps.first < taps.last && corner + taps.first * stride + length <= image.content.first)
+      ++taps.first;
+    while (taps.first < taps.last && corner + (taps.last - 1) * stride >= image.content.last) --taps.last;
+    const Index each = windows.sizes[kTapX] * channels_;
+    return {taps.first * each, taps.last * each};
   }
 
   // Runs the patch through each group of filters, and empties it.
-  void flush(ProductRow* rows, Patch& patch) const {
+  void flush(ProductRow* rows, const Span* inputs, Patch& patch) const {
     Filter filter = filter_;
+    filter.inputs = inputs;
     for (const Matrix* group : weights_.main) {
       filter.weight = group;
       (weights_.depthwise ? kernels_.convolve_depthwise : kernels_.convolve)(filter, patch);
       if (group == weights_.main.back()) break;
       filter.bias += group->width;
-      for (Index i = 0; i < patch.count; ++i) rows[i].x += channels_;
-      for (Index i = 0; i < patch.count; i += filter.pooled) rows[i].out += group->width;
+      for (Index i = 0; i < patch.count; ++i) {
+        rows[i].x += channels_;
+        rows[i].out += group->width;
+      }
     }
     patch.count = 0;
     patch.backwards = !patch.backwards;
@@ -99,6 +151,7 @@ class Convolution {
   std::span<const Image> images_;
   const Storage<char>* scratch_;
   Index channels_;  // that one filter reads
+  Index pooled_ = 0, corners_[kMaxPatchRows];
   Filter filter_;
 };
 
@@ -119,9 +172,11 @@ void Executor::run_convolution(const Instruction& instruction, Index place, Rows
     if (!images.empty() && !same_taps(*images[0].windows, windows)) flush();
     for (Index i = 0; i < results.sizes[kImage]; ++i) {
       const Index first = images.empty() ? 0 : images.back().last;
-      images.push_back({row->at(windows) + i * windows.strides[kImage],
-                        row->at(results) + i * results.strides[kImage], &windows, &results, first,
-                        first + results.sizes[kY] * results.sizes[kX]});
+      const float* corner = row->at(windows) + i * windows.strides[kImage];
+      const bool may_skip = windows.sizes[kTapY] > 1 && !engine.weights()[place].depthwise;
+      images.push_back({corner, row->at(results) + i * results.strides[kImage], &windows, &results, first,
+                        first + results.sizes[kY] * results.sizes[kX],
+                        may_skip ? find_content(corner, windows) : kEverything});
     }
   }
   flush();

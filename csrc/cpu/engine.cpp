@@ -7,7 +7,7 @@ namespace bigru {
 
 void Workspace::trim() {
   constexpr Index kMostBytes = 64 << 20;
-  Index bytes = static_cast<Index>(product_rows.capacity() * sizeof(ProductRow));
+  Index bytes = product_rows.bytes();
   for (const Storage<float>& block : scratch) bytes += block.bytes();
   for (const Row& row : spare_rows) bytes += row.state.bytes() + (row.kept ? row.kept->bytes() : 0);
   for (const Storage<char>& block : patch_scratch) bytes += block.bytes();
@@ -17,7 +17,7 @@ void Workspace::trim() {
   patch_scratch.clear();
   scratch.clear();
   spare_rows.clear();
-  product_rows = std::vector<ProductRow>();
+  product_rows = ProductRows();
 }
 
 std::unique_ptr<Workspace> WorkspaceShelf::take() {

@@ -5,6 +5,7 @@
 #include <map>
 
 #include "cpu/model_weights.h"
+#include "cpu/product_rows.h"
 
 namespace bigru {
 
@@ -36,6 +37,7 @@ struct Image {
   float* out;
   const View *windows, *results;
   Index first, last;  // the numbers of its results, among those of all the images
+  Span content;       // from the corner; all else that its windows read is zero
 };
 
 // The memory of one call. The next call reuses it, so that a warm request hardly allocates.
@@ -48,7 +50,7 @@ struct Workspace {
   std::vector<Row*> chunk, group;
   bool odd_step = false;  // sweeps alternate, to begin with the weights that the last one left in the cache
   std::map<Index, std::vector<Row*>> looping;  // by the place of the loop, since loops nest
-  std::vector<ProductRow> product_rows;
+  ProductRows product_rows;
   std::vector<RecurrentSequence> sequences;
   Storage<float> unprojected;              // of each sequence and direction
   std::vector<Storage<float>> input_sums;  // of a recurrent layer, for each thread

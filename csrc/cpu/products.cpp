@@ -13,53 +13,65 @@ struct Outputs {
   bool rounds_inputs;  // again in every call of the kernel
 };
 
+// Split by outputs, a core reads only its share of the weights, the same share on every step. Split by rows,
+// it keeps its results for the next operation.
+bool splits_by_rows(const Outputs& outputs, Index count, int slices) {
+  constexpr Index kCachedWeights = 1 << 19;
+  const Index each = count / slices;
+  if (outputs.parts < 4 * slices) return each >= 8 || outputs.parts < slices;
+  return each >= (outputs.weights <= kCachedWeights ? 16 : 2 * kMaxPatchRows);
+}
+
 // Runs kernel(patch) over all the outputs and all of the workspace's product rows.
 template <class Kernel>
 void multiply(Executor& executor, const Outputs& outputs, bool backwards, const Kernel& kernel) {
   ThreadPool& pool = executor.pool;
-  const std::vector<ProductRow>& all = executor.workspace->product_rows;
+  const ProductRows& all = executor.workspace->product_rows;
   const Storage<char>* scratch = executor.workspace->patch_scratch.data();
-  const Index parts = outputs.parts, total = std::ssize(all);
+  const Index parts = outputs.parts, total = all.count();
+  if (total == 1 && parts) {
+    // The row travels with the task, which saves its thread a wait for this core's cache.
+    const int slices = pool.slices(outputs.weights, parts);
+    return pool.run(slices, outputs.weights, [=, row = all[0]](int slice) {
+      kernel(
+          {&row, 1, parts * slice / slices, parts * (slice + 1) / slices, backwards, scratch[slice].data()});
+    });
+  }
+  // Covers the rows [begin, end) with patches of whole tiles, which sweep the weights to and fro.
+  const auto run = [=, &all](Index begin, Index end, Index first, Index last, int slice) {
+    ProductRow rows[kMaxPatchRows];
+    Patch patch{rows, 0, first, last, backwards, scratch[slice].data()};
+    for (; begin < end; begin += patch.count, patch.backwards = !patch.backwards) {
+      const Index left = end - begin;
+      patch.count = left <= kMaxPatchRows ? left : round_up(ceil_div(left, ceil_div(left, kMaxPatchRows)), 8);
+      all.list(begin, begin + patch.count, rows);
+      kernel(patch);
+    }
+  };
   const Index round = std::max<Index>(
       kMaxPatchRows, 3 * ThreadPool::kRound * pool.threads() / std::max<Index>(outputs.weights, 1));
   for (Index start = 0, count; start < total && parts; start += count) {
     count = ceil_div(total - start, ceil_div(total - start, round));
-    const ProductRow* rows = all.data() + start;
     const Index work = work_of(count, outputs.weights);
     const int slices = pool.slices(work, std::max(parts, count));
-    // Covers the rows [begin, end) with patches of whole tiles, which sweep the weights to and fro.
-    const auto run = [=](const ProductRow* begin, const ProductRow* end, Index first, Index last, int slice) {
-      Patch patch{begin, 0, first, last, backwards, scratch[slice].data()};
-      for (; patch.rows < end; patch.rows += patch.count, patch.backwards = !patch.backwards) {
-        const Index left = end - patch.rows;
-        patch.count =
-            left <= kMaxPatchRows ? left : round_up(ceil_div(left, ceil_div(left, kMaxPatchRows)), 8);
-        kernel(patch);
-      }
-    };
-    // Split by outputs, a core reads only its share of the weights, the same share on every step.
-    const bool by_rows =
-        count >= 2 * kMaxPatchRows * slices || (parts < 4 * slices && count >= 8 * slices) || parts < slices;
-    const bool is_long = slices > 1 && work >= kLongProduct;
+    const bool by_rows = splits_by_rows(outputs, count, slices), is_long = slices > 1 && work >= kLongProduct;
     if (by_rows && is_long && count >= 2 * kMaxPatchRows * slices) {
       constexpr Index kRows = kMaxPatchRows / 2;
       share_evenly(pool, slices, work, ceil_div(count, kRows), [&](int slice, Index begin, Index end) {
-        run(rows + begin * kRows, rows + std::min(end * kRows, count), 0, parts, slice);
+        run(start + begin * kRows, start + std::min(end * kRows, count), 0, parts, slice);
       });
     } else if (by_rows) {
       pool.run(slices, work, [=](int slice) {
-        run(rows + count * slice / slices, rows + count * (slice + 1) / slices, 0, parts, slice);
+        run(start + count * slice / slices, start + count * (slice + 1) / slices, 0, parts, slice);
       });
     } else if (is_long && count >= 16 && !outputs.rounds_inputs) {
       const Index grain = outputs.grain;
       share_evenly(pool, slices, work, ceil_div(parts, grain), [&](int slice, Index begin, Index end) {
-        run(rows, rows + count, begin * grain, std::min(end * grain, parts), slice);
+        run(start, start + count, begin * grain, std::min(end * grain, parts), slice);
       });
     } else {
-      // A lone row travels with the task, which saves its thread a wait for this core's cache.
-      pool.run(slices, work, [=, only = *rows](int slice) {
-        const ProductRow* begin = count == 1 ? &only : rows;
-        run(begin, begin + count, parts * slice / slices, parts * (slice + 1) / slices, slice);
+      pool.run(slices, work, [=](int slice) {
+        run(start, start + count, parts * slice / slices, parts * (slice + 1) / slices, slice);
       });
     }
   }
@@ -78,7 +90,7 @@ void bound(Executor& executor, const Bounds& bounds, int planes, bool backwards)
 // lately.
 bool screen_best(Executor& executor, const Screen& screen, Index k) {
   Workspace& workspace = *executor.workspace;
-  const Index count = std::ssize(workspace.product_rows), width = screen.dense().width;
+  const Index count = workspace.product_rows.count(), width = screen.dense().width;
   const int planes = count ? workspace.top_screening.next_planes() : 0;
   if (!planes) return false;
   bound(executor, screen.bounds(), planes, workspace.top_sweeps++ % 2);
@@ -93,39 +105,32 @@ bool screen_best(Executor& executor, const Screen& screen, Index k) {
   return true;
 }
 
-// Adds make_row(each operand's vector, table) for each vector of each live row, and calls flush() whenever
-// enough have gathered. The instruction has at least kOperands operands.
-template <int kOperands, class MakeRow, class Flush>
+// Vectors that lie evenly spaced in each operand of an instruction.
+struct VectorRun {
+  const Row& row;
+  const std::vector<View>& views;
+  Index first, count;
+  GateTable table;
+
+  float* start(int operand) const { return row.at(views[operand]) + views[operand].vector(first); }
+  Index stride(int operand) const { return count > 1 ? views[operand].strides[views[0].rank - 2] : 0; }
+};
+
+// Empties the workspace's product rows, and calls add(run) for the vectors of each live row.
+template <class Add>
 void gather_rows(Workspace& workspace, const Instruction& instruction, Index place,
-                 std::span<Row* const> rows, MakeRow make_row, Flush flush) {
-  constexpr std::size_t kMostRows = 1 << 12;
-  std::vector<ProductRow>& gathered = workspace.product_rows;
-  gathered.clear();
+                 std::span<Row* const> rows, Add add) {
+  workspace.product_rows.clear();
   for (Row* row : rows) {
     const Resolved* resolved = reach(*row, place);
     if (!resolved) continue;
     const GateTable table = gate_table(instruction, *resolved, *row);
-    const std::vector<View>& views = resolved->views;
-    if (!row->alive() || views[0].count() == 0) continue;
-    // Locating a vector takes divisions, so it is done once for each run along the innermost leading axis.
-    const int axis = views[0].rank - 2;
-    const Index run = axis < 0 ? 1 : views[0].sizes[axis];
-    for (Index first = 0; first < views[0].vectors; first += run) {
-      float* operands[kOperands];
-      Index strides[kOperands];
-      for (int k = 0; k < kOperands; ++k) {
-        operands[k] = row->at(views[k]) + views[k].vector(first);
-        strides[k] = axis < 0 ? 0 : views[k].strides[axis];
-      }
-      for (Index i = 0; i < run; ++i) {
-        gathered.push_back(make_row([&](int k) { return operands[k] + i * strides[k]; }, table));
-        if (gathered.size() < kMostRows) continue;
-        flush();
-        gathered.clear();
-      }
-    }
+    const View& out = resolved->views[0];
+    if (!row->alive() || out.count() == 0) continue;
+    const Index count = out.rank < 2 ? 1 : out.sizes[out.rank - 2];
+    for (Index first = 0; first < out.vectors; first += count)
+      add(VectorRun{*row, resolved->views, first, count, table});
   }
-  flush();
 }
 
 }  // namespace
@@ -137,30 +142,31 @@ void Executor::run_product(const Instruction& instruction, Index place, Rows row
     const bool is_top = instruction.op == Op::TopLinear;
     const Function activation = is_top ? Function::Copy : Function(instruction.argument);
     const Outputs outputs{main.panels, 1, weight_count(main, kernels), rounds_inputs(main.format)};
-    const auto make_row = [](auto operand, const GateTable&) {
-      return ProductRow{operand(1), nullptr, operand(2), operand(0)};
-    };
-    return gather_rows<3>(*workspace, instruction, place, rows, make_row, [&] {
-      if (is_top && weights.screen && screen_best(*this, *weights.screen, instruction.argument)) return;
-      multiply(*this, outputs, odd_step_, [linear = kernels.linear, &main, activation](const Patch& patch) {
-        linear(main, activation, patch);
-      });
+    gather_rows(*workspace, instruction, place, rows, [&](const VectorRun& run) {
+      workspace->product_rows.add({run.start(1), nullptr, run.start(2), run.start(0)}, run.count,
+                                  {run.stride(1), run.stride(2), run.stride(0)});
     });
+    if (is_top && weights.screen && screen_best(*this, *weights.screen, instruction.argument)) return;
+    return multiply(*this, outputs, odd_step_,
+                    [linear = kernels.linear, &main, activation](const Patch& patch) {
+                      linear(main, activation, patch);
+                    });
   }
   const Matrix* input = weights.inputs.empty() ? nullptr : weights.inputs[0];
   const RecurrentLayer layer{Cell(instruction.argument), &main, input, weights.bias};
   const Outputs outputs{ceil_div(main.width, kernels.lanes), layer.cell == Cell::Gru ? 1 : 3,
                         weight_count(main, kernels) + (layer.input ? weight_count(*layer.input, kernels) : 0),
                         rounds_inputs(main.format) || (layer.input && rounds_inputs(layer.input->format))};
-  const auto kernel = [step = kernels.step, layer](const Patch& patch) { step(layer, patch); };
-  const auto make_row = [&](auto operand, const GateTable& table) {
-    float *state = operand(2), *out = operand(0);
-    const float* x = operand(layer.input ? 3 : 2);
-    return ProductRow{x, state, table.gates(operand(1)), out, state + main.depth, out + main.width};
-  };
-  const auto flush = [&] { multiply(*this, outputs, odd_step_, kernel); };
-  if (layer.input) return gather_rows<4>(*workspace, instruction, place, rows, make_row, flush);
-  gather_rows<3>(*workspace, instruction, place, rows, make_row, flush);
+  gather_rows(*workspace, instruction, place, rows, [&](const VectorRun& run) {
+    for (Index i = 0; i < run.count; ++i) {
+      const auto operand = [&](int k) { return run.start(k) + i * run.stride(k); };
+      float *state = operand(2), *out = operand(0);
+      workspace->product_rows.add({input ? operand(3) : nullptr, state, run.table.gates(operand(1)), out,
+                                   state + main.depth, out + main.width});
+    }
+  });
+  multiply(*this, outputs, odd_step_,
+           [step = kernels.step, layer](const Patch& patch) { step(layer, patch); });
 }
 
 ProductRow Executor::screened_row(const Row& row) const {
@@ -175,8 +181,8 @@ void Executor::bound_logits(Rows rows, int planes) {
     workspace->product_rows.clear();
     for (Row* row : rows)
       if (phase_of(*row) == phase && reach(*row, section.base + section.screened))
-        workspace->product_rows.push_back(screened_row(*row));
-    if (workspace->product_rows.empty()) continue;
+        workspace->product_rows.add(screened_row(*row));
+    if (workspace->product_rows.count() == 0) continue;
     bound(*this, engine.screen(phase)->bounds(), planes, odd_step_);
   }
 }

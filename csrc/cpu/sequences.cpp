@@ -10,10 +10,10 @@ namespace bigru {
 namespace {
 
 // What it costs, in the pool's units of work, for threads to meet and exchange a step's state.
-constexpr Index kMeeting = 12288;
+constexpr Index kMeeting = 18432;
 // The same for one gate of one unit,
 constexpr Index kGate = 8;
-// and for one sum that goes to another core.
+// and for one value that goes to another core.
 constexpr Index kTransfer = 16;
 
 // The steps of a chunk, times its sequences.
@@ -89,9 +89,6 @@ class Recurrence {
     Index begin, end, sequences;
     float* input_sums;  // [steps][sequences][the job's panels]
   };
-  struct Span {
-    Index first, last;
-  };
 
   bool is_projected() const { return !weights_.projections.empty(); }
   bool has_input() const { return !weights_.inputs.empty(); }
@@ -108,7 +105,8 @@ class Recurrence {
     const Index arithmetic = (work_of(sequences, weights) + kGate * sequences * gates_ * units_) / parts;
     // Beyond its own cache, a core gets about a byte in the time of one unit of work.
     const Index waiting = std::max<Index>(uncached - arithmetic / 2, 0);
-    return arithmetic + waiting + (parts > 1 ? kMeeting * (1 + is_projected()) : 0);
+    const Index exchange = kMeeting * (1 + is_projected()) + kTransfer * sequences * units_ / parts;
+    return arithmetic + waiting + (parts > 1 ? exchange : 0);
   }
 
   Index input_time(Index sequences) const {

@@ -39,7 +39,9 @@ void merge_axes(std::span<View> views) {
     }
   }
   // A kernel's inner loop should be long: pairs such as complex numbers are taken column by column.
-  const bool turns = kept >= 2 && views[0].sizes[kept - 1] <= 2 && views[0].sizes[kept - 2] >= 8;
+  // So are colours, from an image that has a plane for each.
+  const bool has_planes = kept >= 2 && views.back().strides[kept - 2] == 1;
+  const bool turns = kept >= 2 && views[0].sizes[kept - 1] <= 2 + has_planes && views[0].sizes[kept - 2] >= 8;
   for (View& view : views) {
     if (turns) {
       std::swap(view.sizes[kept - 1], view.sizes[kept - 2]);

@@ -96,20 +96,23 @@ void test_convolution(const Kernels& kernels, Format format, Index results, Inde
   std::vector<Index> offsets;
   for (Index k = 0; k < depth; ++k) offsets.push_back(k / inputs * 2 * channels + k % inputs);
   std::vector<ProductRow> rows;
-  for (Index i = 0; i < 2 * results; ++i)
-    rows.push_back({&signal[i * channels], nullptr, nullptr, &out[i / 2 * channels]});
+  for (Index i = 0; i < results; ++i)
+    rows.push_back({&signal[2 * i * channels], nullptr, nullptr, &out[i * channels]});
+  const Index corners[] = {0, channels};
+  const Span everything{0, depth};
   const Packed packed(kernels, {channels, depth}, format, weight.data());
   Storage<char> scratch(scratch_bytes(depth));
   const auto convolve = depthwise ? kernels.convolve_depthwise : kernels.convolve;
-  convolve({&packed.matrix(), offsets.data(), inputs, bias.data(), Function::Tanh, 2},
-           {rows.data(), 2 * results, 0, packed.matrix().panels, false, scratch.data()});
+  convolve(
+      {&packed.matrix(), offsets.data(), inputs, bias.data(), Function::Tanh, 1, 2, corners, &everything},
+      {rows.data(), results, 0, packed.matrix().panels, false, scratch.data()});
   check_close(out, tolerance_of(format), "a convolution", [&](Index i) {
     const Index filter = i % channels;
     double sums[2] = {};
     for (Index j = 0; j < 2; ++j)
       for (Index k = 0; k < depth; ++k)
-        sums[j] +=
-            weight[filter * depth + k] * rows[i / channels * 2 + j].x[offsets[k] + (depthwise ? filter : 0)];
+        sums[j] += weight[filter * depth + k] *
+                   rows[i / channels].x[corners[j] + offsets[k] + (depthwise ? filter : 0)];
     return std::tanh(std::max(sums[0], sums[1]) + bias[filter]);
   });
 }

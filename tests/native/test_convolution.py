@@ -65,3 +65,33 @@ def test_pooling_keeps_nan_wherever_it_lies(kind):
     for row, place in zip(rows, [(0, 0), (3, 0), (0, 3), (3, 3)]):
         row[place] = np.nan
     check(plan, *rows)
+
+
+def padded_plan(kind, filters=None):
+    shape, options = KINDS[kind]
+    x = ops.given((N, 5, shape[0] * shape[-1]), 0)
+    image = build.pad(ops.elementwise(build.move(x, 0, 1), fn="neg"), 0, 4, 3, ops.const(0))
+    filters = normal(0, *shape, scale=np.prod(shape[2:]) ** -0.5) if filters is None else filters
+    convolved = ops.convolution(image, ops.const(filters), weight(1, shape[0] * shape[1]), **options)
+    return forward_plan([x], convolved), x.shape[1:]
+
+
+@pytest.mark.parametrize(
+    ("precision", "tolerance"), [("float32", 2e-5), ("bfloat16", 0.02), ("bfloat16_dot", 0.03)]
+)
+@pytest.mark.parametrize("kind", KINDS)
+def test_rows_of_padding_are_skipped_without_changing_a_bit(kind, precision, tolerance):
+    plan, shape = padded_plan(kind)
+    rows = [normal(0, 70, *shape), np.zeros((70, *shape), np.float32), normal(1, 9, *shape)]
+    check(plan, *rows, precision=precision, tolerance=tolerance)
+    alone = run_forward(plan, rows[2], threads=1, precision=precision)[0][0]
+    together = run_forward(plan, *rows[2:] * 5, threads=3, precision=precision)[0][3]
+    np.testing.assert_array_equal(together, alone)
+
+
+def test_padding_times_an_infinite_weight_is_nan():
+    filters = normal(0, *KINDS["many filters"][0])
+    filters[0, 7, 0, 0, 0] = np.inf
+    plan, shape = padded_plan("many filters", filters)
+    (found,) = run_forward(plan, normal(0, 70, *shape))[0]
+    assert np.isnan(found[0, :, 7]).all() and np.isnan(found).sum() == 4 * 70

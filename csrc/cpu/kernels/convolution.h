@@ -6,34 +6,33 @@
 namespace bigru {
 namespace {
 
-// A patch's rows, filled up to whole tiles.
-constexpr Index kMaxWindows = kMaxPatchRows + kTileRows;
+// A patch's windows are filled up to whole tiles.
+constexpr Index kSpareWindows = 8, kMaxWindows = kMaxPatchRows + kSpareWindows;
+static_assert(kTileRows <= kSpareWindows);
 
 // Pooling before the activation gives the same result, since each activation is monotonic.
 template <int kVectors, bool kWhole>
-BIGRU_INLINE void finish_windows(const Filter& filter, const Patch& patch, Index start, const Vec* sums,
-                                 Index pitch) {
-  const Index columns = kWhole ? kVectors * kLanes : filter.weight->width - start, pooled = filter.pooled;
+BIGRU_INLINE void finish_windows(const Filter& filter, const Patch& patch, Index start, const Vec* sums) {
+  const Index columns = kWhole ? kVectors * kLanes : filter.weight->width - start, count = patch.count;
+  const Index windows = count * filter.pool_height * filter.pool_width;
   const Function activation = filter.activation;
+  const ProductRow* rows = patch.rows;
   Vec bias[kVectors];
   BIGRU_UNROLL for (int v = 0; v < kVectors; ++v) bias[v] =
       load_first(filter.bias + start + v * kLanes, columns - v * kLanes);
-  for (Index r = 0; r < patch.count; r += pooled) {
+  for (Index r = 0; r < count; ++r) {
     Vec best[kVectors];
-    BIGRU_UNROLL for (int v = 0; v < kVectors; ++v) best[v] = sums[r * pitch + v];
-    for (Index other = r + 1; other < r + pooled; ++other) {
-      BIGRU_UNROLL for (int v = 0; v < kVectors; ++v) {
-        const Vec sum = sums[other * pitch + v];
-        best[v] = sum != sum ? sum : greater(best[v], sum);
-      }
+    BIGRU_UNROLL for (int v = 0; v < kVectors; ++v) best[v] = sums[3 * r + v];
+    for (Index other = r + count; other < windows; other += count) {
+      BIGRU_UNROLL for (int v = 0; v < kVectors; ++v) best[v] = maximum(best[v], sums[3 * other + v]);
     }
-    float* out = patch.rows[r].out + start;
+    float* out = rows[r].out + start;
     BIGRU_UNROLL for (int v = 0; v < kVectors; ++v)
         store_first(out + v * kLanes, columns - v * kLanes, activate(activation, best[v] + bias[v]));
   }
 }
 
-// The outputs of one panel, from sums[rows][3].
+// The outputs of one panel, from sums[windows of a block][rows][3].
 template <int kVectors = 3>
 __attribute__((noinline)) void finish_panel(const Filter& filter, const Patch& patch, Index panel,
                                             const Vec* sums) {
@@ -41,8 +40,18 @@ __attribute__((noinline)) void finish_panel(const Filter& filter, const Patch& p
   if constexpr (kVectors > 1) {
     if (columns <= (kVectors - 1) * kLanes) return finish_panel<kVectors - 1>(filter, patch, panel, sums);
   }
-  if (columns >= kVectors * kLanes) return finish_windows<kVectors, true>(filter, patch, start, sums, 3);
-  finish_windows<kVectors, false>(filter, patch, start, sums, 3);
+  if (columns >= kVectors * kLanes) return finish_windows<kVectors, true>(filter, patch, start, sums);
+  finish_windows<kVectors, false>(filter, patch, start, sums);
+}
+
+// Lists the corners of the patch's windows in the order of their sums, and then a tile's worth of spare ones.
+// Returns how many windows there are.
+BIGRU_INLINE Index list_windows(const Filter& filter, const Patch& patch, Factor* windows) {
+  const Index blocks = patch.count, each = filter.pool_height * filter.pool_width;
+  for (Index i = 0; i < each; ++i)
+    for (Index r = 0, corner = filter.corners[i]; r < blocks; ++r) windows++->data = patch.rows[r].x + corner;
+  for (Index i = 0; i < kSpareWindows; ++i) windows[i].data = patch.rows[0].x;
+  return blocks * each;
 }
 
 // Copies a window's inputs side by side.
@@ -54,43 +63,51 @@ inline void gather(const Filter& filter, const float* corner, float* out) {
   }
 }
 
-// Float32 tiles read the windows where they lie. The other formats, and a few rows, take a copy.
+// Float32 tiles read the windows where they lie. The other formats, and a few windows, take a copy.
 void convolve(const Filter& filter, const Patch& patch) {
   const Matrix& m = *filter.weight;
-  const bool in_place = m.format == Format::Float32 && patch.count >= kTileRows;
-  const Index count = in_place ? (patch.count + kTileRows - 1) / kTileRows * kTileRows : patch.count;
   Factor x[kMaxWindows];
+  const Index windows = list_windows(filter, patch, x), level = patch.count * filter.pool_width;
+  const bool in_place = m.format == Format::Float32 && windows >= kTileRows;
   float* window = static_cast<float*>(patch.scratch);
   char* scratch = static_cast<char*>(patch.scratch) + word_stride(m.depth);
-  for (Index i = 0; i < count; ++i) {
-    x[i].data = patch.rows[lesser(i, patch.count - 1)].x;
-    if (in_place) continue;
-    gather(filter, patch.rows[i].x, window);
+  for (Index i = 0; !in_place && i < windows; ++i) {
+    gather(filter, static_cast<const float*>(x[i].data), window);
     x[i] = factor_of(m, window, scratch);
     if (x[i].data == window) window += word_stride(m.depth) / sizeof(float);
   }
-  const Product product(m, x, count, in_place ? filter.offsets : nullptr);
   sweep(patch.first, patch.last, 1, patch.backwards, [&](Index panel, Index) {
     Vec sums[3 * kMaxWindows];
-    product.multiply(panel, 1, {sums, 3});
+    fetch_results(patch, panel, m.width);
+    // One product for all the levels of a block that have the same inputs.
+    for (Index first = 0, last = 1; first < filter.pool_height; first = last++) {
+      const Span inputs = filter.inputs[first];
+      const auto is_alike = [&](Span other) {
+        return other.first == inputs.first && other.last == inputs.last;
+      };
+      while (last < filter.pool_height && is_alike(filter.inputs[last])) ++last;
+      const Index count = (last - first) * level, padded = (count + kTileRows - 1) / kTileRows * kTileRows;
+      Product product(m, x + first * level, in_place ? padded : count, in_place ? filter.offsets : nullptr);
+      product.narrow_to(inputs);
+      product.multiply(panel, 1, {sums + 3 * first * level, 3});
+    }
     finish_panel(filter, patch, panel, sums);
   });
 }
 
-// One vector of channels, on every row.
+// One vector of channels, in every window.
 template <bool kWhole>
-BIGRU_INLINE void sum_taps(const Filter& filter, const Patch& patch, const std::uint32_t* words,
-                           Index channel, Vec* sums) {
-  constexpr int kRows = 8;
+BIGRU_INLINE void sum_taps(const Filter& filter, const Factor* windows, Index count,
+                           const std::uint32_t* words, Index channel, Vec* sums) {
+  constexpr int kRows = kSpareWindows;
   const Index taps = filter.weight->depth, channels = kWhole ? kLanes : filter.weight->width - channel;
-  for (Index first = 0; first < patch.count; first += kRows) {
+  for (Index first = 0; first < count; first += kRows) {
     const float* x[kRows];
     Vec sum[kRows] = {};
-    BIGRU_UNROLL for (int r = 0; r < kRows; ++r) x[r] =
-        patch.rows[lesser(first + r, patch.count - 1)].x + channel;
+    BIGRU_UNROLL for (int r = 0; r < kRows; ++r) x[r] = static_cast<const float*>(windows[first + r].data);
     for (Index tap = 0; tap < taps; ++tap) {
       const Vec weight = load(words + tap * kPanel);
-      const Index offset = filter.offsets[tap];
+      const Index offset = filter.offsets[tap] + channel;
       BIGRU_UNROLL for (int r = 0; r < kRows; ++r) sum[r] =
           mul_add(weight, load_first(x[r] + offset, channels), sum[r]);
     }
@@ -100,15 +117,18 @@ BIGRU_INLINE void sum_taps(const Filter& filter, const Patch& patch, const std::
 
 void convolve_depthwise(const Filter& filter, const Patch& patch) {
   const Matrix& m = *filter.weight;
+  Factor x[kMaxWindows];
+  const Index windows = list_windows(filter, patch, x);
   for (Index panel = patch.first; panel < patch.last; ++panel) {
     Vec sums[3 * kMaxPatchRows];
+    fetch_results(patch, panel, m.width);
     for (Index vector = 0, channel = panel * kPanel; vector < 3 && channel < m.width;
          ++vector, channel += kLanes) {
       const std::uint32_t* words = m.words + panel * m.groups * kPanel + vector * kLanes;
       if (channel + kLanes <= m.width) {
-        sum_taps<true>(filter, patch, words, channel, sums + vector);
+        sum_taps<true>(filter, x, windows, words, channel, sums + vector);
       } else {
-        sum_taps<false>(filter, patch, words, channel, sums + vector);
+        sum_taps<false>(filter, x, windows, words, channel, sums + vector);
       }
     }
     finish_panel(filter, patch, panel, sums);

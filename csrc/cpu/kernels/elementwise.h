@@ -28,18 +28,54 @@ BIGRU_INLINE void store_strided(float* to, Index i, Index step, Index left, Vec 
   step == 1 ? store_first(to + i, left, x) : scatter_lanes(to + i * step, step, left, x);
 }
 
+// A store waits for its cache line alone, and that line is often in another core's cache. So results are
+// fetched some vectors ahead. Fetches the first ones, and returns how many vectors those are.
+inline Index fetch_first_results(Index vectors, Index width, Block out) {
+  constexpr Index kAhead = 512;
+  Index v = 0;
+  for (; v < vectors && v * width < kAhead; ++v)
+    for (Index i = 0; i < width; i += 16) __builtin_prefetch(out.data + v * out.stride + i, 1);
+  return v;
+}
+
 // Not inlined, so that a call pays only for the registers of its own function.
 template <int... k, class F>
 __attribute__((noinline)) void map_vectors(F f, Index vectors, Index width, const Block* operands) {
-  const bool dense = operands[0].step == 1 && ((operands[k].step == 1) && ...);
+  const Block x[] = {operands[0], operands[k]...};
+  const bool by_vectors = x[0].step == 1 && ((x[k].step == 0 || x[k].step == 1) && ...);
+  const Index lead = by_vectors ? fetch_first_results(vectors, width, x[0]) : 0;
   for (Index v = 0; v < vectors; ++v) {
-    float* const at[] = {operands[0].data + v * operands[0].stride,
-                         operands[k].data + v * operands[k].stride...};
-    Index i = 0;
-    for (; dense && i + kLanes <= width; i += kLanes) store(at[0] + i, f(load(at[k] + i)...));
-    for (; i < width; i += kLanes) {
-      const Vec result = f(load_strided(at[k], i, operands[k].step, width - i)...);
-      store_strided(at[0], i, operands[0].step, width - i, result);
+    float* const at[] = {x[0].data + v * x[0].stride, x[k].data + v * x[k].stride...};
+    if (!by_vectors) {
+      for (Index i = 0; i < width; i += kLanes)
+        store_strided(at[0], i, x[0].step, width - i, f(load_strided(at[k], i, x[k].step, width - i)...));
+      continue;
+    }
+    // A repeated value is read from a vector of its copies, so that one loop serves every mix of operands.
+    const Vec repeated[] = {Vec{}, splat(*at[k])...};
+    const float* const from[] = {nullptr,
+                                 x[k].step ? at[k] : reinterpret_cast<const float*>(&repeated[k])...};
+    const float* later = x[0].data + lesser(v + lead, vectors - 1) * x[0].stride;
+    each_vector(width, [&](Index i, Index left) __attribute__((always_inline)) {
+      __builtin_prefetch(later + i, 1);
+      store_first(at[0] + i, left, f(load_first(from[k] + (i & -x[k].step), left)...));
+    });
+  }
+}
+
+// out's vectors are x's columns.
+__attribute__((noinline)) void transpose(Index vectors, Index width, Block out, Block x) {
+  for (Index i = 0; i < width; i += kLanes) {
+    const float* rows[kLanes];
+    for (Index lane = 0; lane < kLanes; ++lane) rows[lane] = x.data + lesser(i + lane, width - 1) * x.step;
+    for (Index v = 0; v < vectors; v += 4) {
+      const Index first = lesser(v, vectors - 4);
+      Vec columns[4];
+      BIGRU_UNROLL for (int k = 0; k < 4; ++k)
+          __builtin_prefetch(out.data + (first + k) * out.stride + lesser(i + 16, width - 1), 1);
+      load_transposed(rows, first, columns);
+      BIGRU_UNROLL for (int k = 0; k < 4; ++k)
+          store_first(out.data + (first + k) * out.stride + i, width - i, columns[k]);
     }
   }
 }
@@ -67,6 +103,8 @@ void map(Function function, Index vectors, Index width, const Block* x) {
   // clang-format off
   switch (function) {
     case Function::Copy:
+      if (x[0].step == 1 && x[1].step > 1 && x[1].stride == 1 && vectors >= 4 && width >= 4)
+        return transpose(vectors, width, x[0], x[1]);
       if (x[0].step != 1 || (x[1].step != 0 && x[1].step != 1)) return scalar([](float a) { return a; });
       return unary([](Vec a) { return a; });
     case Function::Neg: return unary([](Vec a) { return -a; });
@@ -92,7 +130,7 @@ void map(Function function, Index vectors, Index width, const Block* x) {
     case Function::Mul: return binary([](Vec a, Vec b) { return a * b; });
     case Function::Div: return binary([](Vec a, Vec b) { return a / b; });
     case Function::Min: return binary([](Vec a, Vec b) { return b != b ? b : lesser(a, b); });
-    case Function::Max: return binary([](Vec a, Vec b) { return b != b ? b : greater(a, b); });
+    case Function::Max: return binary([](Vec a, Vec b) { return maximum(a, b); });
     case Function::Eq: return binary([](Vec a, Vec b) { return a == b ? splat(1) : Vec{}; });
     case Function::Ne: return binary([](Vec a, Vec b) { return a != b ? splat(1) : Vec{}; });
     case Function::Lt: return binary([](Vec a, Vec b) { return a < b ? splat(1) : Vec{}; });
@@ -111,7 +149,9 @@ void map(Function function, Index vectors, Index width, const Block* x) {
 void column_extremes(float sign, bool as_index, Index columns, Index length, Block x, float* out) {
   each_vector(columns, [&](Index i, Index left) {
     Vec best = load_first(x.data + i, left) * sign, place{};
-    for (Index j = 1; j < length; ++j) {
+    for (Index j = 1; !as_index && j < length; ++j)
+      best = maximum(best, load_first(x.data + j * x.step + i, left) * sign);
+    for (Index j = 1; as_index && j < length; ++j) {
       const Vec next = load_first(x.data + j * x.step + i, left) * sign;
       const auto stays = (next <= best) | (best != best);
       place = stays ? place : splat(static_cast<float>(j));

@@ -88,14 +88,21 @@ struct RecurrentLayer {
   const float* bias;    // [gates * width]
 };
 
-// A convolution over channels-last windows. A row's `x` is the corner of its window.
+struct Span {
+  Index first, last;
+};
+
+// A convolution over channels-last windows. A row is one result: the maximum over a block of windows, of
+// which its `x` is the corner. A patch has at most kMaxPatchRows windows.
 struct Filter {
   const Matrix* weight;
-  const Index* offsets;  // [depth]: where each input lies, from the corner
+  const Index* offsets;  // [depth]: where each input lies, from the window's corner
   Index run;             // this many inputs at a time lie side by side
   const float* bias;     // [width]
   Function activation;
-  Index pooled;  // this many rows in turn give one result, their maximum, which goes to the first one's `out`
+  Index pool_height, pool_width;
+  const Index* corners;  // [pool_height][pool_width]: where each window lies in its block
+  const Span* inputs;    // [pool_height]: in these windows of every row, all other inputs are zero
 };
 
 // What bounds a float32 layer from above; see docs/screening.md.

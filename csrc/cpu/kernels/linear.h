@@ -21,6 +21,13 @@ BIGRU_INLINE void with_activation(Function activation, Body body) {
   body([=](Vec x) __attribute__((always_inline)) { return activate(activation, x); });
 }
 
+// Dozens of rows are more streams than the processor's own prefetcher follows, and their results may lie in
+// another core's cache. The product hides the wait.
+BIGRU_INLINE void fetch_results(const Patch& patch, Index panel, Index width) {
+  for (Index i = panel * kPanel, end = lesser(i + kPanel, width); i < end; i += 16)
+    for (Index r = 0; r < patch.count; ++r) __builtin_prefetch(patch.rows[r].out + i, 1);
+}
+
 // Stores value(row, vector, column, addend) for each vector of these panels of a linear layer.
 template <class Value>
 BIGRU_INLINE void finish_panels(const Patch& patch, Index panel, Index panels, Index width, Value value) {
@@ -33,8 +40,6 @@ BIGRU_INLINE void finish_panels(const Patch& patch, Index panel, Index panels, I
       store_first(out + i, left, value(r, i / kLanes, start + i, load_first(addend + i, left)));
     };
     if (columns == kPanel) {
-      // Dozens of rows are more streams than the processor's own prefetcher follows.
-      BIGRU_UNROLL for (int i = 0; i < kPanel; i += 16) __builtin_prefetch(out + kPanel + i, 1);
       BIGRU_UNROLL for (int i = 0; i < kPanel; i += kLanes) finish(i, kLanes);
     } else {
       each_vector(columns, finish);
@@ -64,6 +69,7 @@ void linear(const Matrix& weight, Function activation, const Patch& patch) {
   sweep(patch.first, patch.last, product.tile_panels(), patch.backwards, [&](Index panel, Index panels) {
     Vec sums[3 * kMaxPatchRows];
     const Index pitch = 3 * panels;
+    for (Index i = 0; i < panels; ++i) fetch_results(patch, panel + i, weight.width);
     product.multiply(panel, panels, {sums, pitch});
     with_activation(activation, [&](auto apply) __attribute__((always_inline)) {
       finish_panels(patch, panel, panels, weight.width,

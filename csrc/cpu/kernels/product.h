@@ -53,7 +53,7 @@ class Product {
   // With `offsets`, the matrix is float32 and the count a multiple of kTileRows.
   // The sums of the vectors that pad the last panel may be left unwritten.
   Product(const Matrix& m, const Factor* rows, Index count, const Index* offsets = nullptr)
-      : m_(m), rows_(rows), offsets_(offsets) {
+      : m_(m), rows_(rows), offsets_(offsets), groups_{0, m.groups} {
     format_ = m.format == Format::Bfloat16Dot ? Format::Bfloat16 : m.format;
     const int total = static_cast<int>(count);
     const int most_rows = format_ == Format::Int8 ? kInt8Rows : kTileRows;
@@ -79,13 +79,19 @@ class Product {
   // The most panels that multiply() takes.
   Index tile_panels() const { return tile_panels_; }
 
+  // Leaves out the other inputs, which are zero in every row. The sums keep their bits.
+  void narrow_to(Span inputs) {
+    if (!m_.finite || format_ == Format::Int8) return;
+    groups_ = format_ == Format::Float32 ? inputs : Span{inputs.first / 2, (inputs.last + 1) / 2};
+  }
+
   __attribute__((noinline)) void multiply(Index panel, Index panels, const Sums& sums) const {
-    Index first = 0;
+    Index first = groups_.first;
     do {
-      const Index last = lesser(first + strip_groups_, m_.groups);
+      const Index last = lesser(first + strip_groups_, groups_.last);
       const std::uint32_t* words = m_.words + (panel * m_.groups + first) * kPanel;
       const auto ahead = reinterpret_cast<std::uintptr_t>(words + (last - first) * kPanel);
-      Strip strip{format_,    words,    panel, first,      last, sums.adds || first,
+      Strip strip{format_,    words,    panel, first,      last, sums.adds || first > groups_.first,
                   sums.pitch, offsets_, ahead, ahead_step_};
       if (kTileRows == 4 && widens_) {
         run_widened(strip, sums.first);
@@ -93,7 +99,7 @@ class Product {
         run_tiles(strip, static_cast<int>(panels), sums.first);
       }
       first = last;
-    } while (first < m_.groups);
+    } while (first < groups_.last);
   }
 
   // Any number of panels.
@@ -143,6 +149,7 @@ class Product {
   const Matrix& m_;
   const Factor* rows_;
   const Index* offsets_;
+  Span groups_;
   Format format_;
   int tiles_, height_, taller_;  // the first `taller_` tiles have one row more
   int tile_panels_;

@@ -28,6 +28,7 @@ void upper_bounds(const Bounds& bounds, int planes, const Patch& patch) {
   sweep(patch.first, patch.last, product.tile_panels(), patch.backwards, [&](Index panel, Index panels) {
     Vec sums[6 * kMaxPatchRows];
     const Index pitch = 3 * panels;
+    for (Index i = 0; i < panels; ++i) fetch_results(patch, panel + i, m.width);
     product.multiply(panel, panels, {sums, pitch});
     finish_panels(patch, panel, panels, m.width,
                   [&](Index r, Index vector, Index column, Vec addend) __attribute__((always_inline)) {

@@ -58,6 +58,15 @@ BIGRU_INLINE Vec lesser(Vec a, Vec b) { return _mm256_min_ps(b, a); }
 BIGRU_INLINE Vec greater(Vec a, Vec b) { return _mm256_max_ps(b, a); }
 #endif
 
+// NaN if either is.
+BIGRU_INLINE Vec maximum(Vec a, Vec b) {
+#if defined(__AVX512F__)
+  return _mm512_mask_max_ps(b, _mm512_cmp_ps_mask(b, b, _CMP_ORD_Q), b, a);
+#else
+  return b != b ? b : greater(a, b);
+#endif
+}
+
 BIGRU_INLINE Vec splat(float x) { return x - Vec{}; }
 
 template <class T = Vec>
