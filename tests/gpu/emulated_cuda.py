@@ -1,9 +1,6 @@
-"""A stand-in for `torch.cuda`. It keeps the rules that torch and CUDA have for captures, and raises where one
-is broken.
-"""
+"""A stand-in for `torch.cuda`. It raises where a rule that torch and CUDA have for captures is broken."""
 
 import contextlib
-import itertools
 import threading
 import weakref
 from types import SimpleNamespace
@@ -80,7 +77,6 @@ class EmulatedCuda:
     def __init__(self, before):
         self.before, self.launches_a_graph = before, []
         self.default_stream, self.local, self.capturing = Stream(), threading.local(), threading.Event()
-        self._handles = itertools.count()
 
     def get_device_properties(self, device):
         return SimpleNamespace(name="an emulated GPU", total_memory=2**33)
@@ -100,7 +96,7 @@ class EmulatedCuda:
             self.local.stream = previous
 
     def current_blas_handle(self):
-        self.local.blas_handle = next(self._handles)
+        self.local.blas_handle = object()
 
     def synchronize(self):
         if self.capturing.is_set():

@@ -112,5 +112,5 @@ TORCH_LIBRARY_IMPL(aten, CUDA, m) {
   m.impl("unfold", at::native::unfold);
   m.impl("view_as_real", at::native::view_as_real);
   m.impl("view_as_complex", at::native::view_as_complex);
-  m.impl("convolution", torch::CppFunction::makeFromBoxedFunction<on_cpu>());
+  m.impl("_convolution", torch::CppFunction::makeFromBoxedFunction<on_cpu>());
 }

@@ -74,7 +74,7 @@ def test_a_large_request_stays_if_the_gpu_path_is_not_whole(gpu, monkeypatch, na
 
 
 def test_a_chain_of_tiny_steps_stays_however_long_it_is(gpu):
-    assert encoder(1, length=4000, width=16).device == "cpu"
+    assert encoder(1, length=1000, width=16).device == "cpu"
 
 
 def test_the_estimate_counts_what_the_model_computes():

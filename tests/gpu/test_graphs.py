@@ -21,6 +21,13 @@ from bigru_rt._backends.cuda import other_threads
 pytestmark = pytest.mark.filterwarnings("error::bigru_rt.FallbackWarning")
 
 
+@pytest.fixture(autouse=True)
+def without_earlier_threads(monkeypatch):
+    """Those that other tests have left would put captures off."""
+    earlier, every = threading.enumerate(), threading.enumerate
+    monkeypatch.setattr(threading, "enumerate", lambda: [x for x in every() if x not in earlier])
+
+
 @pytest.fixture
 def events():
     return []

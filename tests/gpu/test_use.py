@@ -108,6 +108,23 @@ def test_branches_on_a_length_and_random_draws():
         assert_close_on_gpu(forward(x.cuda(), seed=3), on_cpu(x, seed=3))
 
 
+def test_an_operation_without_a_kernel_runs_where_the_model_ran_it():
+    layer, x = models.lively(nn.Linear, 3, 4), torch.linspace(-1, 1, 54).view(3, 6, 3)
+    moved = on_gpu(layer)
+    with pytest.warns(bigru_rt.FallbackWarning, match="no native kernel"):
+        forward = bigru_rt.compile_forward(lambda x: moved(x).i0(), example=x.cuda(), device="cuda")
+    assert_close_on_gpu(forward(x.cuda()), layer(x).i0())
+
+
+@pytest.mark.parametrize(
+    "convert", [torch.jit.script, lambda m: torch.jit.trace(m, torch.ones(1, 5, 3).cuda())]
+)
+def test_torchscript(convert):
+    model, x = models.lively(Listener), torch.linspace(-1, 1, 36).view(2, 6, 3)
+    forward = bigru_rt.compile_forward(convert(on_gpu(model)), example=x.cuda(), device="cuda", strict=True)
+    assert_close_on_gpu(forward(x.cuda()), model(x))
+
+
 @pytest.mark.parametrize("kind", [models.Moody, models.Counting])
 def test_rows_fall_back_to_a_model_on_the_gpu(kind):
     model, sources = models.lively(kind), [SOURCES[0], [models.ODD_SOURCE]]

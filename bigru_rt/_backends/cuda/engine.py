@@ -30,7 +30,9 @@ from .warm_up import batches_up_to
 def _kernels_of(node: Node) -> tuple[str, ...]:
     if node.attrs.get("cell") in KERNELS:
         return "linear", "gates", node["cell"]
-    return ("linear",) if node.definition.matrices else (node.op,) * (node.op == "attention")
+    if node.definition.matrices:
+        return ("linear",)
+    return ("attention",) if node.op == "attention" else ()
 
 
 def sample(
