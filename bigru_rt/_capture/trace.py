@@ -122,6 +122,7 @@ class Trace:
     def __init__(self, symbols: list[int], vocabulary: int = 0, stop: Stop | None = None) -> None:
         self.symbols = list(symbols)  # their values in this recording
         self.input_symbols, self.vocabulary = len(symbols), vocabulary
+        self.is_one_turn = False  # whether the whole recording is to become the body of a loop
         self.phase = 0  # 0 is the start, and k the k-th step
         self.site: Hashable = None  # of the call that is being recorded, once there is a loop
         self.guards: dict[int, list[Node]] = defaultdict(list)  # phase 0 holds the binds too

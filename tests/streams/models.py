@@ -209,6 +209,21 @@ class Detector(nn.Module):
         return self.out(self.state[0]).sigmoid()
 
 
+class RingBuffer(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("frames", torch.zeros(4, C))
+        self.count = 0
+
+    def forward(self, x):
+        sums = []
+        for frame in x[0]:
+            self.frames[self.count % 4] = frame
+            self.count += 1
+            sums.append(self.frames.sum(0) * self.frames[(self.count - 3) % 4])
+        return torch.stack(sums)[None]
+
+
 class Windowed(nn.Module):
     """Attention over the last few frames, which it keeps."""
 
@@ -371,6 +386,7 @@ CASES = {
     "cached frames": Case(Cached, state=(None,)),
     "state on self": Case(OnSelf),
     "one frame a call": Case(OneFrame, example=1, state=(None,), call=1),
+    "ring buffer": Case(RingBuffer),
     "detector": Case(Detector, (), example=16, shortest=16, call=16),
     "attention with a memory": Case(Windowed, state=(torch.zeros(1, 3, C),)),
 }

@@ -3,6 +3,7 @@
 import copy
 import gc
 import pickle
+import signal
 import subprocess
 import sys
 import tracemalloc
@@ -230,12 +231,32 @@ def test_an_interpolation_stays_exact_beyond_the_positions_that_float32_holds():
 def test_a_long_chunk_and_threads_give_the_same_bits(name, precision):
     case = CASES[name]
     options = {"precision": precision, **({"state": None} if case.state else {})}
-    signal = torch.randn(1, 3000, *case.frame)
+    frames = torch.randn(1, 3000, *case.frame)
     one, two = (
-        compiled(made(case.make), signal[:, : case.example], threads=n, **options).open() for n in (1, 2)
+        compiled(made(case.make), frames[:, : case.example], threads=n, **options).open() for n in (1, 2)
     )
-    short = torch.cat([one.feed(chunk) for chunk in signal[0].split(7)])
-    assert torch.cat([two.feed(chunk) for chunk in signal[0].split([2990, 10])]).equal(short)
+    short = torch.cat([one.feed(chunk) for chunk in frames[0].split(7)])
+    assert torch.cat([two.feed(chunk) for chunk in frames[0].split([2990, 10])]).equal(short)
+
+
+@pytest.mark.parametrize("count", [1, 20])
+def test_an_interrupted_call_leaves_the_streams_as_they_were(count):
+    def interrupt(*_):
+        raise KeyboardInterrupt
+
+    model = made(lambda: Net(lambda net, x: net.gru(x)[0][..., :1], gru=gru(C, 256)))
+    streamer, long = compiled(model), np.ones((count, 100_000 // count, C), "f")
+    streams = [streamer.open() for _ in range(count)]
+    streamer.feed(streams, SIGNALS[[0] * count, :9])
+    before = signal.signal(signal.SIGVTALRM, interrupt)
+    try:
+        with pytest.raises(KeyboardInterrupt):
+            signal.setitimer(signal.ITIMER_VIRTUAL, 0.05)
+            streamer.feed(streams, long)
+    finally:
+        signal.setitimer(signal.ITIMER_VIRTUAL, 0)
+        signal.signal(signal.SIGVTALRM, before)
+    assert_close(streams[-1].feed(SIGNALS[0, 9:]), model(SIGNALS)[0, 9:])
 
 
 def test_threads_that_share_out_many_streams_give_the_same_bits():
@@ -249,9 +270,9 @@ def test_threads_that_share_out_many_streams_give_the_same_bits():
 
 
 def test_threads_feed_their_own_streams_at_once(streamer):
-    def listen(signal):
+    def listen(frames):
         stream = streamer.open()
-        return torch.cat([stream.feed(chunk) for chunk in signal.split(2)])
+        return torch.cat([stream.feed(chunk) for chunk in frames.split(2)])
 
     with ThreadPoolExecutor(4) as pool:
         for k, got in enumerate(pool.map(listen, [*SIGNALS] * 4)):
@@ -277,9 +298,9 @@ sys.modules["torch"] = None
 import numpy as np, bigru_rt
 streamer, signal = bigru_rt.load("model"), np.load("signal.npy")
 stream = streamer.open()
-head = stream.feed(signal[:7])
+head = stream.feed(frames[:7])
 stream.save("stream")
-np.save("result.npy", np.concatenate([head, streamer.restore("stream").feed(signal[7:])]))
+np.save("result.npy", np.concatenate([head, streamer.restore("stream").feed(frames[7:])]))
 """
     subprocess.run([sys.executable, "-c", program], cwd=tmp_path, check=True)
     assert_close(np.load(tmp_path / "result.npy"), WANTED[0])

@@ -55,7 +55,7 @@ def _slice(x: Node, axis: int, part: slice) -> Node:
 
 def _is_looked_up(index: Node) -> bool:
     """An index from a tensor becomes a size, and gives a view. In a loop, each turn would need its own."""
-    return trace().has_loops and not trace().is_constant(index)
+    return (trace().has_loops or trace().is_one_turn) and not trace().is_constant(index)
 
 
 def _split_key(x: Node, key: Any) -> tuple[Node, dict[int, Index], dict[int, Node]]:

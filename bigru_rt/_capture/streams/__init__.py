@@ -6,8 +6,6 @@ must be called on one piece at a time: it records one call, and puts that in a l
 
 from __future__ import annotations
 
-import contextlib
-
 from ..._plan.streaming import NotCausal
 from ..capture import Captured, MakeEngine
 from ..settings import for_capture
@@ -29,11 +27,13 @@ def _captured(model: StreamedModel, make: MakeEngine) -> tuple[Captured, Forward
         return capture_stepwise(model, length, make)
     try:
         return capture_whole(model, make)
-    except NotCausal:
-        if grows and is_cuttable:
-            with contextlib.suppress(NotCausal):
-                return capture_stepwise(model, 1 if model.agrees_with_calls_of(1) else length, make)
-        raise
+    except NotCausal as refusal:
+        if not (grows and is_cuttable):
+            raise
+        try:
+            return capture_stepwise(model, 1 if model.agrees_with_calls_of(1) else length, make)
+        except NotCausal as second:
+            raise NotCausal(f"{refusal}; and when it is called on pieces, {second}") from None
 
 
 def capture_stream(model: StreamedModel, make: MakeEngine) -> tuple[Captured, ForwardPass]:

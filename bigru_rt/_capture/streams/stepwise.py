@@ -23,6 +23,7 @@ from ..arguments import to_array
 from ..capture import Captured, MakeEngine
 from ..host_calls import tensors_in
 from ..probes import Probe, Row
+from ..recorder import Recorder
 from ..trace import Unsupported
 from ..user_model import ForwardPass
 from ..verify import verify
@@ -129,6 +130,12 @@ def _applied(plan: Plan, inputs: Sequence[Node]) -> tuple[list[Node], list[Node]
     return [new[x] for x in plan.effects], [new[x] for x in plan.outputs]
 
 
+class _OneTurn(Named):
+    def _recorded(self, recorder: Recorder, row: list[Tensor], tokens: Sequence[int]) -> list[Node]:
+        recorder.trace.is_one_turn = True
+        return super()._recorded(recorder, row, tokens)
+
+
 class _Calls:
     def __init__(self, model: StreamedModel, length: int) -> None:
         self._model, self._length, self._piece = model, length, model.signal(length)
@@ -136,8 +143,8 @@ class _Calls:
         states = Named(partial(_states_after, advance, first), model).call(self._piece)
         self._slots = _carried(states)
         paths = [*self._slots]
-        self._first = Named(partial(_one_call, advance, first, paths, count), model)
-        self._later = Named(partial(_one_call, advance, states[-1], paths, count), model)
+        self._first = _OneTurn(partial(_one_call, advance, first, paths, count), model)
+        self._later = _OneTurn(partial(_one_call, advance, states[-1], paths, count), model)
 
     def _initial_slots(self) -> list[Tensor] | None:
         """Values with which a later call does what the first does, as zeros often do for a missing state."""

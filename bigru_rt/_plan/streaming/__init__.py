@@ -1,8 +1,7 @@
 """Turns a forward pass over a whole signal into a step that takes a few frames and carries its state.
 
-`lengths` finds how sizes follow the signal's length, `tracks` holds what a step knows of each sequence,
-`patterns` finds what repeats with every step, `derivation` has a rule for each operation, and
-`frame_plan` puts the step together.
+`lengths` finds how sizes follow the signal's length, and `tracks` holds what a step knows of each sequence.
+`derivation` applies a rule to each operation, and `frame_plan` puts the step together.
 """
 
 from .decoder import as_decoder

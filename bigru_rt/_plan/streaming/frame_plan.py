@@ -14,7 +14,8 @@ from ..graph import Node, Plan
 from ..optimise import optimise
 from ..rewriting import Facts, rewrite
 from ..sizes import Dim, product, symbol
-from .derivation import Derivation, frame_shape, input_width
+from .derivation import Derivation, input_width
+from .known import frame_shape
 from .lengths import Length, Lengths, NotCausal, is_about_sizes
 from .step import StepBuilder
 from .tracks import Reading, Still, Track, common_block
