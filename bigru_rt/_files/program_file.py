@@ -73,7 +73,7 @@ def _instruction(instruction: Instruction) -> list[Any]:
     """Operations and functions go by name, so that adding one does not outdate a file."""
     op, argument, operands, weights, number, needed_for, label = instruction
     stored = FUNCTIONS[argument] if op in _TAKE_A_FUNCTION else int(argument)
-    bits = int(_bits(np.float32(number))[0])  # JSON has no infinity
+    bits = int(np.float32(number).view(np.uint32))  # JSON has no infinity
     return [Op(op).name.lower(), stored, operands, weights, bits, needed_for, label]
 
 
@@ -141,7 +141,7 @@ def _spellings(name: str, tokenizer: Tokenizer | None, vocabulary: int) -> Tenso
     if tokenizer is None:
         return {}
     try:
-        data, offsets = tokenizer.spellings(vocabulary or tokenizer.size)
+        data, offsets = tokenizer.spellings(max(vocabulary, tokenizer.size))
     except (ImportError, ValueError):  # this installation cannot read it; C then says that it has no text
         return {}
     return {name: data, f"{name}.offsets": offsets}

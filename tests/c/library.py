@@ -9,12 +9,15 @@ from types import SimpleNamespace
 import cffi
 import numpy as np
 
+import bigru_rt.models
 from bigru_rt._runtime import c_library_paths
 
 PATHS = c_library_paths()
 assert PATHS["c_library"], "the C library is not installed: run `pip install -e .`"
 INCLUDE, LIBRARY = Path(PATHS["c_include_dir"]), Path(PATHS["c_library"])
-EXAMPLES = Path(__file__).parents[2] / "examples" / "c"
+ROOT = Path(__file__).parents[2]
+EXAMPLES = ROOT / "examples" / "c"
+PRONOUNCER = Path(bigru_rt.models.__file__).with_name("pronouncer.bigru")
 
 HEADER = (INCLUDE / "bigru.h").read_text()
 ffi = cffi.FFI()

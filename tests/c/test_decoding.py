@@ -2,20 +2,18 @@
 
 import concurrent.futures
 import gc
-from pathlib import Path
 
 import numpy as np
 import pytest
 from api import models
 from api.models import CHAT, SOURCES, rows_of
 from c import samples
-from c.library import Failure, Model, copied, ffi, lib
+from c.library import PRONOUNCER, Failure, Model, copied, ffi, lib
 
 import bigru_rt
 import bigru_rt.models
 
 ROWS = [(source,) for source in SOURCES]
-PRONOUNCER = Path(bigru_rt.models.__file__).with_name("pronouncer.bigru")
 IN_C = {"prompt": "prompts", "eos_id": "eos_ids", "stop": "stops", "bad_words_ids": "bad_words"}
 EARLY = {"never": lib.BIGRU_EARLY_NEVER, False: lib.BIGRU_EARLY_HEURISTIC, True: lib.BIGRU_EARLY_WHEN_FULL}
 SETTINGS = [
@@ -72,9 +70,8 @@ def test_many_rows_of_a_real_model(precision, threads):
     words = [rng.integers(4, 29, rng.integers(1, 9)).tolist() for _ in range(140)]
     settings = {"seed": 5, "top_k": 5, "logprobs": True, "max_new_tokens": 6}
     wanted = bigru_rt.models.pronouncer(**options).generate(words, **settings)
-    model = Model(PRONOUNCER, **options)
-    # This file has the program of the release that saved it, whose sums may have been in another order.
-    assert [each.tokens for each in model.generate([(x,) for x in words], **settings)] == rows_of(wanted)
+    # If a change to the optimiser fails this, rewrite the file's program with `bigru-rt convert`.
+    assert_same(Model(PRONOUNCER, **options).generate([(x,) for x in words], **settings), wanted)
 
 
 @pytest.mark.parametrize("precision", ["float32", "bfloat16", "int8"])

@@ -3,7 +3,6 @@
 import json
 import re
 import subprocess
-from pathlib import Path
 
 import pytest
 from api.models import SOURCES
@@ -12,6 +11,8 @@ from c.library import (
     HEADER,
     INCLUDE,
     LIBRARY,
+    PRONOUNCER,
+    ROOT,
     Arguments,
     Failure,
     Model,
@@ -52,8 +53,14 @@ def test_info_finds_it(capsys):
 
 def test_the_pronouncer_example(tmp_path):
     program, words = compiled(EXAMPLES / "pronounce.c", tmp_path / "pronounce"), ["hello", "recurrent"]
-    said = output_of(program, Path(bigru_rt.models.__file__).with_name("pronouncer.bigru"), *words)
+    said = output_of(program, PRONOUNCER, *words)
     assert said.splitlines() == bigru_rt.models.pronouncer().generate(words).text
+
+
+def test_the_manuals_first_program(tmp_path):
+    source = tmp_path / "first.c"
+    source.write_text(re.search(r"(?s)```c\n(.*?)```", (ROOT / "docs" / "c.md").read_text())[1])
+    assert output_of(compiled(source, tmp_path / "first"), PRONOUNCER) == "K AE1 T"
 
 
 @pytest.mark.parametrize(
