@@ -46,14 +46,14 @@ def _engine_results(engine: Engine, batch: Batch, signature: Signature) -> tuple
     return scores, tokens[:-1]
 
 
-def _unmasked(got: np.ndarray, expected: np.ndarray) -> Pair:
+def unmasked(got: np.ndarray, expected: np.ndarray) -> Pair:
     """A mask's value comes through unchanged, and would only hide the error of the rest."""
     got, expected = got.ravel().astype(np.float64), expected.ravel().astype(np.float64)
     counts = np.isfinite(expected) & ((np.abs(expected) < MASKED) | (got != expected))
     return got[counts], expected[counts]
 
 
-def _error(pairs: Sequence[Pair], is_float: bool) -> float:
+def error_of(pairs: Sequence[Pair], is_float: bool) -> float:
     got, expected = map(np.concatenate, zip(*pairs))
     if not is_float:
         return np.count_nonzero(got != expected) / max(got.size, 1)
@@ -83,7 +83,7 @@ def rounding_error(
         for index, (got, expected) in enumerate(zip(results, wanted)):
             if got.size != expected.size:
                 return math.inf
-            got, expected = _unmasked(got, expected)
+            got, expected = unmasked(got, expected)
             if tokens and got.size:
                 got, expected = got - got.mean(), expected - expected.mean()
             outputs.setdefault(0 if tokens else index, []).append((got, expected))
@@ -91,4 +91,4 @@ def rounding_error(
     integers = {spec.index for spec in specs if "int" in spec.dtype or spec.dtype == "bool"}
     # Ranks change at any near tie, so they count only where there is nothing finer to go by.
     counted = outputs.keys() - integers or outputs.keys()
-    return max((_error(outputs[index], index not in integers) for index in counted), default=None)
+    return max((error_of(outputs[index], index not in integers) for index in counted), default=None)

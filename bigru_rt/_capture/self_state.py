@@ -13,12 +13,14 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from .._nests import is_record, leaves
+from .._nests import leaves
 from .sandbox import ModelCopy, Survey
 from .sandbox.copying import FirstCopier
 from .sandbox.sandbox import depends_on_mode
+from .sandbox.scripted import ScriptState
 from .settings import same_random_state
 
+_MACHINERY = ("_buffers", "__builtins__", "_flat_weights", "_flat_weight_refs")
 _OUTSIDE_WORLD = {"print", "write", "open", "put", "send", "time", "perf_counter", "monotonic", "manual_seed"}
 
 
@@ -80,14 +82,23 @@ class _Copier(FirstCopier):
 
     def __init__(self, survey: Survey) -> None:
         super().__init__(survey)
-        self.owners: dict[int, Any] = {}  # by the id of the copy's attributes
+        self.owners: dict[int, Any] = {}  # by the id of the copy's attributes, or a scripted copy's hash
 
     def copy(self, value: Any) -> Any:
         result = super().copy(value)
         if result is not value and isinstance(value, Tensor) and value.is_leaf:
             result.requires_grad_(value.requires_grad)
-        elif result is not value and (isinstance(value, nn.Module) or is_record(value)):
-            self.owners[id(getattr(result, "__dict__", None))] = value
+        return result
+
+    def script_module(self, state: ScriptState) -> Any:
+        result = super().script_module(state)
+        self.owners[hash(result)] = state.module
+        return result
+
+    def _instance(self, value: Any) -> Any:
+        result = super()._instance(value)
+        if hasattr(result, "__dict__"):
+            self.owners[id(vars(result))] = value
         return result
 
 
@@ -114,26 +125,43 @@ class _Seen(NamedTuple):
     held: list[Any]  # so that no id is used twice
 
 
+_Contents = dict[tuple[int, str, str], _Seen]  # by the holder, its label and the name
+
+
 def _seen(value: Any) -> _Seen:
     found = list(leaves(value, ""))
     return _Seen(value, [path for path, _ in found], [_summary(leaf) for _, leaf in found], found)
 
 
-def _everything(survey: Survey) -> dict[tuple[Any, str, str], _Seen]:
-    """By the holder, its label and the name."""
-    found: dict[tuple[Any, str, str], Any] = {}
+def _everything(survey: Survey) -> _Contents:
+    found: dict[tuple[int, str, str], Any] = {}
     for key, namespace in survey.namespaces.items():
         values = namespace.read() if namespace.names is None else namespace.attributes
         for name, value in {**values, **values.get("_buffers", {})}.items():
-            if name not in ("_buffers", "__builtins__", "_flat_weights", "_flat_weight_refs"):
+            if name not in _MACHINERY and not isinstance(value, torch._C.ScriptMethod):  # cached when read
                 found[key, namespace.label, name] = value
     for key, (name, cell) in survey.cells.items():
         with contextlib.suppress(ValueError):
             found[key, "", name] = cell.cell_contents
-    for state in survey.scripted.values():
+    for key, state in survey.scripted.items():
         names = (name for name, value in state.values.items() if not isinstance(value, torch._C.ScriptObject))
-        found |= {(state, f"{state.name}.", name): state.read(name) for name in names}
+        found |= {(key, f"{state.name}.", name): state.read(name) for name in names}
     return {place: _seen(value) for place, value in found.items()}
+
+
+def _changed(before: _Contents, survey: Survey) -> Iterator[tuple[tuple[int, str, str], _Seen | None, _Seen]]:
+    for place, now in _everything(survey).items():
+        then = before.get(place)
+        if then is None or (then.paths, then.summaries) != (now.paths, now.summaries):
+            yield place, then, now
+
+
+@contextlib.contextmanager
+def written_names(survey: Survey) -> Iterator[list[str]]:
+    """Gives a list, and fills it with what the block has changed."""
+    before, names = _everything(survey), list[str]()
+    yield names
+    names += [label + name for (_, label, name), _, _ in _changed(before, survey)]
 
 
 def _is_state(before: _Seen | None, after: _Seen) -> bool:
@@ -153,6 +181,10 @@ class _Calls:
         self.training_layer: str | None = None
         self.uses_autograd = False
 
+    def _see_layer(self, layer: Any) -> None:
+        if isinstance(layer, nn.Module) and getattr(layer, "training", False) and depends_on_mode(layer):
+            self.training_layer = self.training_layer or type(layer).__name__
+
     def _see(self, frame: types.FrameType, event: str, called: Any) -> None:
         module, function = frame.f_globals.get("__name__", ""), frame.f_code.co_name
         if event == "c_call" and (name := getattr(called, "__name__", "")) in _OUTSIDE_WORLD:
@@ -163,20 +195,21 @@ class _Calls:
         elif event == "call" and function == "callHandlers":
             self.effects.append("it logs")
         elif event == "call" and function == "forward":
-            layer = frame.f_locals.get("self")
-            if isinstance(layer, nn.Module) and layer.training and depends_on_mode(layer):
-                self.training_layer = self.training_layer or type(layer).__name__
+            self._see_layer(frame.f_locals.get("self"))
         elif event == "call" and module == "torch.autograd" and function in ("backward", "grad"):
             self.uses_autograd = True
 
     @contextlib.contextmanager
-    def watching(self) -> Iterator[None]:
-        python, numpy, before = random.getstate(), _numpy_state(), sys.getprofile()
-        sys.setprofile(before or self._see)
-        try:
+    def watching(self, modules: Sequence[nn.Module]) -> Iterator[None]:
+        python, numpy = random.getstate(), _numpy_state()
+        with contextlib.ExitStack() as stack:
+            if sys.getprofile() is None:  # a profiler could not be put back
+                sys.setprofile(self._see)
+                stack.callback(sys.setprofile, None)
+            else:
+                for layer in modules:
+                    self._see_layer(layer)
             yield
-        finally:
-            sys.setprofile(before)
         if python != random.getstate() or numpy != _numpy_state():
             self.effects.append("it draws Python's or NumPy's random numbers")
 
@@ -191,20 +224,15 @@ def effects_of(roots: Sequence[Any], call: Callable[..., Any]) -> Effects:
     original = Survey(roots)
     copier = _Copier(original)
     model = ModelCopy(tuple(roots), {}).copied(copier)
-    owners = copier.owners
-    scripted = {hash(copier.copy(state.module)): state.module for state in original.scripted.values()}
     survey, calls = model.survey(), _Calls()
     shared = [member for kind in original.classes for member in original.named_members(kind).values()]
     before, shared_before = _everything(survey), _seen(shared)
-    with same_random_state(), calls.watching():
+    with same_random_state(), calls.watching(survey.modules):
         result = call(*model.functions)
     places, logs, others, keeps_gradients = [], [], calls.effects, calls.uses_autograd
-    for (holder, label, name), now in _everything(survey).items():
-        then = before.get((holder, label, name))
-        if then is not None and (then.paths, then.summaries) == (now.paths, now.summaries):
-            continue
+    for (holder, label, name), then, now in _changed(before, survey):
         keeps_gradients |= any(isinstance(x, Tensor) and x.grad_fn is not None for _, x in now.held)
-        owner = owners.get(holder) if isinstance(holder, int) else scripted.get(hash(holder.module))
+        owner = copier.owners.get(holder)
         if owner is not None and _is_state(then, now):
             places.append(Place(owner, name, then is not None and then.value is now.value))
         else:

@@ -5,6 +5,7 @@ The batch is the plan's one row, so its rows see each other and their padding as
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -29,6 +30,7 @@ from .._plan import ops
 from .._plan.graph import Node, ordered
 from .._plan.sizes import Shape
 from .changes import Changes
+from .comparing import difference
 from .native_call import Results
 from .structure import Structure, as_tensor, flatten, from_tensor, leaf_kinds, objects_in, parts_of, unflatten
 
@@ -73,6 +75,9 @@ class CallModel:
     def example(self, leaves: Sequence[Any]) -> Row:
         """Also finds the tensors that the call does not touch, such as state that it only overwrites."""
         row = tuple(as_tensor(kind, leaf).detach() for kind, leaf in zip(self.kinds, leaves))
+        scripts = (torch.jit.ScriptFunction, torch.jit.ScriptModule, torch._C.ScriptMethod)
+        if any(isinstance(x, scripts) for x in self.sandbox.survey.reached.values()):
+            return row  # what they touch cannot be seen
         given, seen = [x.clone() for x in row], list[Any]()
 
         def work(copy: ModelCopy) -> None:
@@ -81,21 +86,32 @@ class CallModel:
             flatten(outcome, seen, whole=True)
 
         self.sandbox.run(work)
-        touched = set(map(id, seen))
+        expected, touched = self.run(row), set(map(id, seen))
         self.unused = {
             k for k, x in enumerate(given) if self.kinds[k][0] == "tensor" and id(x) not in touched
         }
-        return tuple(torch.zeros(()) if k in self.unused else x for k, x in enumerate(row))
+        reduced = tuple(torch.zeros(()) if k in self.unused else x for k, x in enumerate(row))
+        if self.unused and not (self.accepts(reduced) and difference(self.run(reduced), expected) == 0):
+            self.unused = set()
+        return reduced if self.unused else row
 
     def leaves(self, tensors: Sequence[Tensor]) -> list[Any]:
         pairs = enumerate(zip(self.kinds, tensors))
         return [self.fixed[k] if k in self.fixed else from_tensor(*pair) for k, pair in pairs]
 
-    def call(self, model: ModelCopy, tensors: Sequence[Tensor]) -> tuple[Any, ...]:
-        function, places, objects = model.functions
+    def _given(self, model: ModelCopy, tensors: Sequence[Tensor]) -> tuple[Any, Any, Any]:
         with unwatched():
             tensors = [x.as_subclass(_Unused) if k in self.unused else x for k, x in enumerate(tensors)]
-        args, kwargs, before = unflatten(self._structure, iter(self.leaves(tensors)), iter(objects))
+        return unflatten(self._structure, iter(self.leaves(tensors)), iter(model.functions[2]))
+
+    def prepared(self, model: ModelCopy, tensors: Sequence[Tensor]) -> Callable[[], Any]:
+        """The function's own work, with none of ours."""
+        args, kwargs, state = self._given(model, tensors)
+        return functools.partial(call_with_state, *model.functions[:2], state, *args, **kwargs)
+
+    def call(self, model: ModelCopy, tensors: Sequence[Tensor]) -> tuple[Any, ...]:
+        function, places, objects = model.functions
+        args, kwargs, before = self._given(model, tensors)
         arguments, state = Changes(args, kwargs, objects), Changes(before, {}, objects)
         result, after = call_with_state(function, places, before, *args, **kwargs)
         written = {k: x for k, x in enumerate(after) if x is not before[k] or state.has_changed(k)}

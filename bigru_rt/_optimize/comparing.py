@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 from .._capture.arguments import to_array
+from .._capture.precision import error_of, unmasked
 from .._capture.verify import relative_error
 from .structure import Structure, as_tensor, flatten, leaf_kinds, parts_of
 
@@ -33,3 +34,20 @@ def difference(got: Any, expected: Any) -> float:
         elif not torch.equal(a, b):
             error = max(error, 1.0 if a.shape == b.shape else math.inf)
     return error
+
+
+def rounding_error(got: Any, expected: Any) -> float:
+    """For the worst value: its error's norm over its own, or the share of its integers that change."""
+    ours: list[Any] = []
+    theirs: list[Any] = []
+    structure = flatten(expected, theirs, whole=True)
+    if _outline(flatten(got, ours, whole=True)) != _outline(structure):
+        return 1.0
+    pairs = [
+        (as_tensor(kind, a), as_tensor(kind, b)) for kind, a, b in zip(leaf_kinds(structure), ours, theirs)
+    ]
+    errors = (
+        error_of([unmasked(to_array(a), to_array(b))], b.is_floating_point()) if a.shape == b.shape else 1.0
+        for a, b in pairs
+    )
+    return max(errors, default=0.0)

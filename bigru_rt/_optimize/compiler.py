@@ -7,8 +7,9 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from torch import Tensor
+from torch.nn.utils.rnn import PackedSequence
 
-from .._capture.sandbox import Survey
+from .._capture.sandbox import Survey, inference
 from .._capture.self_state import Place
 from .._capture.settings import for_capture
 from .._capture.trace import Unsupported
@@ -17,9 +18,9 @@ from .._runtime import Options
 from .call_model import CallModel
 from .comparing import difference
 from .parts import Parts
-from .recording import record
+from .recording import cause_of, record
 from .routes import Level, Recording, Refusal
-from .structure import Structure, as_tensor, has_text, leaf_kinds, objects_in
+from .structure import Structure, as_tensor, has_text, leaf_kinds, objects_in, parts_of
 from .study import BadCall, Study, on_copy
 
 
@@ -49,16 +50,21 @@ def plans_for(
     is_loop: bool,
 ) -> list[Recording]:
     """Raises a Refusal if there are none."""
+    if any(part[1] is PackedSequence for part in parts_of(structure)):
+        raise Refusal(Level.PARTS, "it takes a PackedSequence; optimize the function that packs it")
     if _takes_only_python(structure):
         raise Refusal(Level.PARTS, "Python makes its tensors from text")
-    model = CallModel(function, places, structure, found.draws)
     try:
-        with for_capture():
+        with for_capture(), inference():
+            model = CallModel(function, places, structure, found.draws)
+            leaves = [x.detach().clone() if isinstance(x, Tensor) else x for x in leaves]
             if is_loop and model.returns_views(tuple(map(as_tensor, model.kinds, leaves))):
                 raise Unsupported("it leaves variables that are views of each other")
             return record(model, leaves, options)
-    except Unsupported as error:
-        raise Refusal(Level.PARTS, str(error)) from None
+    except MemoryError:
+        raise
+    except Exception as error:
+        raise Refusal(Level.PARTS, cause_of(error)) from None
 
 
 def parts_agree(

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import functools
+import inspect
+import time
 from collections.abc import Callable
 from typing import Any
 
@@ -16,6 +18,7 @@ from .._errors import StrictError, warn
 from .._locks import ProcessLock
 from .._plan.ops.noise import KEY_BITS
 from .._runtime import Options
+from .._runtime.explain import warn_if_large
 from . import compiler
 from .changes import write_back
 from .parts import Parts
@@ -28,7 +31,6 @@ from .watch import Watch
 _MOST_ATTEMPTS, _MOST_FOR_A_ROUTE = 24, 6  # at a recording, for one state of the model
 _MOST_KEYS = 256
 _PATIENCE = 8  # calls that no plan takes, before the plans are given up
-_STREAK, _UNCHECKED_CALLS = 4, 32  # once the function has run so often in a row, it runs so often unasked
 _NOT_TAKEN, _AGAIN = object(), object()
 
 
@@ -36,13 +38,18 @@ def name_of(function: Any) -> str:
     return getattr(function, "__qualname__", type(function).__name__)
 
 
+def _unchecked_calls(streak: int) -> int:
+    """Choosing costs microseconds. So a function that keeps running as it is gets asked about less often."""
+    return 2 ** min(streak, 7) if streak >= 4 else 0
+
+
 class _Call:
     """One call's arguments, whole and taken apart."""
 
-    __slots__ = ("args", "key", "kwargs", "leaves", "reason", "structure")
+    __slots__ = ("args", "begun", "key", "kwargs", "leaves", "reason", "structure")
 
     def __init__(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        self.args, self.kwargs = args, kwargs
+        self.args, self.kwargs, self.begun = args, kwargs, time.perf_counter()
         self.structure: Structure = ()
         self.leaves: list[Any] = []
         self.key: list[int] | None = (
@@ -65,7 +72,7 @@ class Dispatcher:
         self._compiling = ProcessLock()
         self._told: set[str] = set()
         self._streak = self._unchecked = 0
-        self._draws = False
+        self._draws = self._had_grad = False
         self._forget()
 
     def _new_parts(self) -> Parts:
@@ -77,22 +84,22 @@ class Dispatcher:
         self._attempts = 0
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        if self._unchecked > 0:
+        if self._unchecked > 0 and torch.is_grad_enabled() is self._had_grad:
             self._unchecked -= 1
             return self.function(*args, **kwargs)
         if is_compiling.get():
             return self.function(*args, **kwargs)
-        if not self._watch.holds(_UNCHECKED_CALLS if self._streak >= _STREAK else 1):
-            self._forget()
-        streak, self._streak = self._streak, 0
         call = _Call(*self._with_defaults(args, kwargs))
+        if not self._watch.holds(1 + _unchecked_calls(self._streak) - self._unchecked):
+            self._forget()
+        streak, self._streak, self._unchecked = self._streak, 0, 0
         while (result := self._attempt(call)) is _AGAIN:
             pass
         if result is not _NOT_TAKEN:
             return result
         # Which way a call that draws runs must not depend on the calls before it.
         self._streak = 0 if self._draws or call.reason else streak + 1
-        self._unchecked = _UNCHECKED_CALLS if self._streak >= _STREAK else 0
+        self._unchecked, self._had_grad = _unchecked_calls(self._streak), torch.is_grad_enabled()
         with keyed(None if call.key is None else torch.tensor(call.key, dtype=torch.float32)):
             result = self.function(*args, **kwargs)
         self._tell(call.reason)  # only now, since bad input deserves its error and no warning
@@ -126,12 +133,14 @@ class Dispatcher:
         if route.level is not Level.PARTS or call.key is not None:
             return _NOT_TAKEN
         by_parts = functools.partial(self._by_parts, call)
-        if route.draws:
+        if not route.is_timed:
             return by_parts()
         size = size_of(call.leaves)
         if route.race.is_lost(size):
             return _NOT_TAKEN
-        return route.race.run(size, by_parts, functools.partial(self.function, *call.args, **call.kwargs))
+        return route.race.run(
+            size, call.begun, by_parts, functools.partial(self.function, *call.args, **call.kwargs)
+        )
 
     def _route(self, call: _Call) -> tuple[Route, list[Recording]]:
         mode: Any = torch._C._is_any_autocast_enabled()
@@ -165,7 +174,7 @@ class Dispatcher:
                 return (_NOT_TAKEN,)
             else:
                 ours = functools.partial(self._natively, call, recording, sizes)
-                result = race.run(size, ours, lambda: (self.function(*call.args, **call.kwargs),))
+                result = race.run(size, call.begun, ours, lambda: (self.function(*call.args, **call.kwargs),))
             if result is not None:
                 route.hits += 1
                 recording.hits += 1
@@ -231,7 +240,8 @@ class Dispatcher:
             if self._watch.add(found.effects, objects_in(structure)):
                 self.parts = self.parts if self._is_part else self._new_parts()
                 return self._forget()
-            route.draws |= found.draws
+            result = found.effects.result
+            route.is_timed &= not (found.draws or inspect.isgenerator(result) or inspect.iscoroutine(result))
             self._draws |= found.draws
             route.attempts, self._attempts = route.attempts + 1, self._attempts + 1
             if gives_up:
@@ -244,6 +254,7 @@ class Dispatcher:
                 function, self._watch.places, structure, leaves, self._options, found, is_loop
             )
             route.recordings[structure] = [*new, *route.recordings.get(structure, ())]
+            warn_if_large(self._options.precision, max(x.native.rounding_error or 0 for x in new))
             self._tell(*(f"{label} has no native kernel" for label in new[0].native.host_calls[:1]))
         except Refusal as refusal:
             route.reason = refusal.reason

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from .._runtime.explain import work_of
+from .._runtime.explain import rounding_note, work_of
 from .dispatcher import Dispatcher, name_of
 from .race import Race
 from .routes import Level, Recording, Route
@@ -25,6 +25,8 @@ def _recording(recording: Recording) -> Iterator[str]:
     plan, placement = recording.native.plan, recording.native.engine.placement
     yield f"A plan for inputs {', '.join(str(list(node.shape)) for node in plan.inputs)}:"
     lines = [*(placement.describe() if placement else ()), *work_of(plan), *_lost(recording.race)]
+    if (error := recording.native.rounding_error) is not None:
+        lines.append(rounding_note(recording.native.engine.options.precision, error))
     if guards := dict.fromkeys(node["reason"] for node in plan.nodes if node.op == "guard"):
         lines += ["Guards (a call that fails one runs the function):", *(f"  {reason}" for reason in guards)]
     yield from (f"  {line}" for line in lines)

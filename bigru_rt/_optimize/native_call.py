@@ -40,6 +40,7 @@ class NativeCall:
         self.engine = FallbackEngine(Signature(()), self.plan, options, None, ())
         self.draws = len(plan.inputs) > leaves
         self.host_calls = [*dict.fromkeys(node["label"] for node in plan.nodes if node.op == "host")]
+        self.rounding_error: float | None = None  # at a reduced precision, on the first call
         self._structure = results.structure
         self._outputs = [
             (

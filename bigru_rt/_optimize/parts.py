@@ -8,6 +8,7 @@ import types
 from collections.abc import Callable, Hashable
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor, nn
 
 from .._capture.sandbox.survey import contents_of, unwrapped
@@ -15,7 +16,12 @@ from .._nests import is_library, is_record
 from .outlining import LOOPS, Loop, Outline, outline
 from .proxies import Proxy, ProxyGlobals, target_of
 
-_WORTH_A_CALL = (nn.RNNBase, nn.RNNCellBase, nn.MultiheadAttention)  # of the modules without children
+_WORTH_A_CALL = (
+    nn.RNNBase,
+    nn.RNNCellBase,
+    nn.MultiheadAttention,
+    torch.jit.ScriptModule,
+)  # of the modules without children
 _PLAIN = {Tensor, int, float, str, bool, type(None), list, tuple, dict, types.ModuleType}
 _MOST_OBJECTS = 256  # a function may make new ones at every call
 
@@ -24,9 +30,13 @@ def _is_users(function: Any) -> bool:
     return isinstance(function, types.FunctionType) and not is_library(function.__module__)
 
 
+def _has_users_forward(module: nn.Module) -> bool:
+    return not isinstance(module, torch.jit.ScriptModule) and _is_users(type(module).forward)
+
+
 def _holds_work(value: Any) -> bool:
     if isinstance(value, nn.Module):
-        return isinstance(value, _WORTH_A_CALL) or bool(len(value._modules)) or _is_users(type(value).forward)
+        return isinstance(value, _WORTH_A_CALL) or bool(len(value._modules)) or _has_users_forward(value)
     if isinstance(value, types.FunctionType):
         return _is_users(value) and "-packages" not in value.__code__.co_filename
     return is_record(value) and any(isinstance(x, nn.Module) for x in getattr(value, "__dict__", {}).values())
@@ -96,7 +106,7 @@ class Parts:
         if isinstance(function, functools.partial):
             return self.run(function.func, *function.args, *args, **{**function.keywords, **kwargs})
         if isinstance(function, nn.Module) and not (function._forward_hooks or function._forward_pre_hooks):
-            is_open = _is_users(type(function).forward) or isinstance(function, nn.Sequential)
+            is_open = _has_users_forward(function) or isinstance(function, nn.Sequential)
             if is_open and type(function).__call__ is nn.Module.__call__:
                 function = unwrapped(function.forward)
         elif _is_users(type(function).__call__) and not isinstance(function, nn.Module):

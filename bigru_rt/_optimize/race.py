@@ -38,14 +38,15 @@ class Race:
     def is_lost(self, size: int) -> bool:
         return not self.winners.get(size.bit_length(), True)
 
-    def run(self, size: int, ours: Callable[[], T], theirs: Callable[[], T]) -> T:
+    def run(self, size: int, begun: float, ours: Callable[[], T], theirs: Callable[[], T]) -> T:
+        """Our time counts from `begun`, as the function alone needs no checks."""
         bits = size.bit_length()
         is_ours = self.winners.get(bits)
         if is_ours is not None:
             return ours() if is_ours else theirs()
         our_times, their_times = self._times.setdefault(bits, ([], []))
         is_ours = len(our_times) <= len(their_times) + 1  # our first call may still compile
-        begun = time.perf_counter()
+        begun = begun if is_ours else time.perf_counter()
         result = ours() if is_ours else theirs()
         (our_times if is_ours else their_times).append(time.perf_counter() - begun)
         if len(their_times) >= _HEATS:

@@ -14,7 +14,7 @@ from .._capture.noise import TRIAL_KEY
 from .._capture.numbers import ON_VALUE
 from .._capture.probes import Probe
 from .._capture.python.spelled import SPELLS, Spelled
-from .._capture.sandbox import ModelCopy
+from .._capture.sandbox import ModelCopy, Snapshot
 from .._capture.stops import most_turns
 from .._capture.ties import StableTies
 from .._capture.trace import Stop, Trace, Unsupported, raised_at
@@ -23,7 +23,7 @@ from .._plan.graph import Plan, ordered
 from .._plan.sizes import symbols_in
 from .._runtime import Options
 from .call_model import CallModel
-from .comparing import difference
+from .comparing import difference, rounding_error
 from .domain import Domain
 from .native_call import NativeCall
 from .probes import CallProber
@@ -31,6 +31,7 @@ from .race import Race, size_of
 from .routes import Recording
 
 _MOST_PINS = 8  # with more, Python is following the data, and no other call will take the plan
+_DISPATCH = 10e-6  # seconds, about, that it takes to find the plan for a call
 _LONG_LOOP = 256  # turns
 
 
@@ -56,7 +57,7 @@ def _require_rolled(trace: Trace) -> None:
             raise _FollowsData(f"{ON_VALUE} at {line}, in a loop whose turns differ")
 
 
-def _told(error: Exception) -> str:
+def cause_of(error: Exception) -> str:
     if isinstance(error, Unsupported):
         return str(error)
     where = raised_at(error)
@@ -156,6 +157,13 @@ class _Search:
             least.append(min(self._fewest(natives, probe_at), size) if is_looped else 1)
         return Domain(prober.shapes(), self._model.unused, least, ranges)
 
+    def _note_rounding(self, natives: Sequence[NativeCall]) -> None:
+        model, example = self._model, self._prober.example
+        for native in natives:
+            got, reason = native.call(model.leaves(example.row), example.sizes, TRIAL_KEY)
+            if reason is None:
+                native.rounding_error = rounding_error(got, model.run(example.row))
+
     def _attempt(self, probe: Probe, other: Probe) -> tuple[list[NativeCall], Domain]:
         model, prober = self._model, self._prober
         recordings = Recordings(
@@ -174,6 +182,7 @@ class _Search:
         domain = self._domain(natives, found[0][1])
         if self._options.precision != "float32":
             natives = [self._native(*each, self._options.precision) for each in found]
+            self._note_rounding(natives)
         return natives, domain
 
     def natives(self) -> tuple[list[NativeCall], Domain]:
@@ -201,8 +210,11 @@ class _Search:
         def ours() -> bool:
             return any(x.call(model.leaves(row), sizes, TRIAL_KEY)[1] is None for x in natives)
 
-        theirs = model.sandbox.run(lambda copy: seconds(lambda: model.call(copy, [x.clone() for x in row])))
-        return theirs / min(seconds(ours), seconds(ours))
+        def theirs(copy: ModelCopy) -> float:
+            return seconds(model.prepared(copy, [x.clone() for x in row]))
+
+        check = Snapshot(model.sandbox.survey, model.sandbox.weights).holds
+        return model.sandbox.run(theirs) / (min(seconds(ours), seconds(ours)) + seconds(check) + _DISPATCH)
 
 
 def record(model: CallModel, leaves: Sequence[Any], options: Options) -> list[Recording]:
@@ -215,7 +227,7 @@ def record(model: CallModel, leaves: Sequence[Any], options: Options) -> list[Re
         except MemoryError:
             raise
         except Exception as error:
-            failure = failure or _told(error)
+            failure = failure or cause_of(error)
             if isinstance(error, _FollowsData):
                 break
         if found and not found[-1][0][0].host_calls:

@@ -44,5 +44,5 @@ class Route:
     hopeless: set[str] = field(default_factory=set)  # the guards' reasons that no further recording answered
     hits: int = 0
     misses: int = 0
-    draws: bool = False  # random numbers, so the clock may not choose between its parts and itself
+    is_timed: bool = True  # not where it draws random numbers, or does its work after it has returned
     race: Race = field(default_factory=Race)  # between the parts and the function

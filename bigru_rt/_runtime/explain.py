@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections import Counter
 
+from .._errors import warn
 from .._plan.graph import Node, Plan
 from .._plan.streaming import FramePlan
 from .inputs import shape_text
@@ -13,11 +14,21 @@ _BLIND_SPOTS = (
     "Not seen: state outside the model, such as the clock; and, at lengths or steps other than those "
     "verified, a branch on a plain Python loop counter or on a list that a loop fills."
 )
+_LARGE_ERROR = 0.05
 _ROUNDING = "Error at {} on the example: "
 
 
 def rounding_note(precision: str, error: float) -> str:
     return f"{_ROUNDING.format(precision)}{error:.2%}."
+
+
+def warn_if_large(precision: str, error: float) -> None:
+    if error > _LARGE_ERROR:
+        warn(
+            f"at precision={precision!r}, the results for the example are off by {error:.0%}. Inputs or "
+            "weights of very different sizes, such as one feature in other units, do not suit it",
+            UserWarning,
+        )
 
 
 def _notes(model: CompiledModel) -> list[str]:

@@ -19,10 +19,8 @@ from .._fallback import Options, on_cpu
 from .._fallback.replay import Replay
 from .._signature import Signature
 from .example import count_rows, lengths_of, read_example
-from .explain import rounding_note
+from .explain import rounding_note, warn_if_large
 from .model import CompiledModel
-
-_LARGE_ERROR = 0.05
 
 
 @dataclass(frozen=True)
@@ -91,9 +89,4 @@ class ModelSource:
             return
         precision = model.options.precision
         model.notes.append(rounding_note(precision, error))
-        if error > _LARGE_ERROR:
-            warn(
-                f"at precision={precision!r}, the results for the example are off by {error:.0%}. Inputs or "
-                "weights of very different sizes, such as one feature in other units, do not suit it",
-                UserWarning,
-            )
+        warn_if_large(precision, error)

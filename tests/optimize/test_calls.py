@@ -1,5 +1,6 @@
 """An optimized function takes the same calls, raises the same errors, and says how it runs."""
 
+import collections
 import concurrent.futures
 import functools
 import inspect
@@ -14,6 +15,7 @@ from optimize.comparing import assert_same, pytorch_products
 from torch import nn
 
 import bigru_rt
+from bigru_rt._optimize import race
 
 
 @pytest.fixture(autouse=True)
@@ -66,24 +68,23 @@ def test_numbers_change_without_a_new_plan_and_flags_with_one():
     assert not torch.equal(fast(source, masked=False)[1:2], fast(source[1:2, :2], masked=False))
 
 
-@pytest.mark.parametrize(
-    ("args", "error"),
-    [
-        ((torch.tensor([[3, 99], [4, 5]]),), IndexError),
-        ((torch.tensor([[3, -1], [4, 5]]),), IndexError),
-        ((padded(4, 3), 0), RuntimeError),
-        ((padded(4, 3), "5"), TypeError),
-        ((), TypeError),
-        ((torch.zeros(2, 3, dtype=torch.long),), RuntimeError),
-        ((padded(4, 3).float(),), RuntimeError),
-    ],
-)
-def test_bad_input_raises_the_functions_own_error(args, error):
+BAD_CALLS = [
+    ((torch.tensor([[3, 99], [4, 5]]),), IndexError),
+    ((torch.tensor([[3, -1], [4, 5]]),), IndexError),
+    ((padded(4, 3), 0), RuntimeError),
+    ((padded(4, 3), "5"), TypeError),
+    ((), TypeError),
+    ((torch.zeros(2, 3, dtype=torch.long),), RuntimeError),
+    ((padded(4, 3).float(),), RuntimeError),
+]
+
+
+def test_bad_input_raises_the_functions_own_error():
     generate = ready(Translator()).generate
     fast, source = bigru_rt.optimize(generate), padded(5, 3)
-    with pytest.raises(error) as own:
-        generate(*args)
-    for _ in range(2):
+    for args, error in BAD_CALLS * 2:
+        with pytest.raises(error) as own:
+            generate(*args)
         with pytest.raises(error) as raised:
             fast(*args)
         assert str(raised.value) == str(own.value)
@@ -159,6 +160,45 @@ def test_a_function_without_source_still_has_parts():
     assert pytorch_products(lambda: fast(x)) == 0
 
 
+def test_a_generator_runs_its_parts_natively():
+    model = ready(Seq2Seq())
+
+    def stream(source):
+        (memory, hidden), token = model.encode(source), torch.tensor([BOS])
+        for _ in range(5):
+            logits, hidden, _ = model.step(token, hidden, memory, source != PAD)
+            yield (token := logits.argmax(-1)).item()
+
+    fast, source = bigru_rt.optimize(stream), padded(6)
+    with pytest.warns(bigru_rt.FallbackWarning, match="generator"):
+        assert list(fast(source)) == list(stream(source))
+    assert pytorch_products(lambda: list(fast(source))) == 0
+
+
+def test_nests_come_back_whole_in_inference_mode():
+    pair, gru = collections.namedtuple("pair", "output rows"), nn.GRU(4, 8)
+
+    def encode(x, mask):
+        y = gru(x)[0] * mask[..., None]
+        return pair(y, x.size(1)), collections.OrderedDict(shape=y.shape, none=None, rate=0.1, x=[x])
+
+    fast = bigru_rt.optimize(encode, strict=True)
+    with torch.inference_mode():
+        for length in (3, 8):
+            x, mask = torch.randn(2, length, 4).transpose(0, 1), torch.rand(length, 2) > 0.5
+            assert_same(fast(x, mask), encode(x, mask))
+
+
+def test_reduced_precision_reports_its_error():
+    layers = nn.Sequential(nn.Linear(64, 64), nn.Tanh(), nn.Linear(64, 4))
+    layers[0].weight[:, 0] /= 1e4
+    x = torch.randn(8, 64) * torch.tensor([1e4] + [1.0] * 63)
+    fast = bigru_rt.optimize(layers, precision="int8")
+    with pytest.warns(UserWarning, match="off by"):
+        error = (fast(x) - layers(x)).norm() / layers(x).norm()
+    assert f"Error at int8 on the example: {error:.2%}" in fast.explain()
+
+
 def test_threads_call_it_at_once():
     generate = ready(Translator()).generate
     fast, sources = bigru_rt.optimize(generate), [padded(3 + k % 7, 2, 5) for k in range(60)]
@@ -195,8 +235,6 @@ def test_the_runtime_of_a_loop_saves_and_serves(tmp_path):
 @pytest.mark.parametrize("gain", [0.5, 2])
 def test_the_clock_keeps_the_faster_form(monkeypatch, gain):
     monkeypatch.undo()
-    from bigru_rt._optimize import race
-
     now, ran = [0.0], []
     monkeypatch.setattr(race.time, "perf_counter", lambda: now[0])
 
@@ -206,5 +244,5 @@ def test_the_clock_keeps_the_faster_form(monkeypatch, gain):
 
     contest = race.Race()
     for _ in range(20):
-        contest.run(100, lambda: job("ours", 1), lambda: job("theirs", gain))
+        contest.run(100, now[0], lambda: job("ours", 1), lambda: job("theirs", gain))
     assert set(ran[10:]) == {"ours" if gain > 1 else "theirs"}

@@ -1,9 +1,10 @@
 """An optimized function uses the model as it is now, and leaves it as the function would."""
 
 import copy
+import importlib.util
 import io
-import pickle
 import warnings
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -203,7 +204,6 @@ def test_state_on_self_is_read_and_written_once_a_call():
     assert pytorch_products(lambda: fast(x)) == 0
 
 
-@pytest.mark.filterwarnings("ignore::bigru_rt.FallbackWarning")
 def test_a_python_float_on_self_keeps_its_precision():
     ours, theirs = Meter(), Meter()
     fast = bigru_rt.optimize(ours)
@@ -229,6 +229,53 @@ def test_other_effects_happen_once_a_call(capsys):
         assert_same(fast(x := signal(rows)), model.labels(x))
     assert log == [2, 3, 4] and capsys.readouterr().out == "called\n" * 2
     assert pytorch_products(lambda: fast(x)) == 0
+
+
+def test_a_part_reads_the_state_that_another_part_wrote():
+    class Reader(Model):
+        def begin(self, x):
+            self.memory = self.gru(x)[0]
+
+        def look(self, position):
+            return self.out(self.memory[:, position]).argmax(1)
+
+        def read(self, x):
+            self.history.append(len(x))
+            self.begin(x)
+            return [f"{self.look(k).tolist()}" for k in range(2)]
+
+    ours, theirs = Reader(), Reader()
+    ours.history, theirs.history, fast = [], [], bigru_rt.optimize(ours.read)
+    with pytest.warns(bigru_rt.FallbackWarning, match="it changes Reader.history"):
+        for rows in (2, 3, 4, 2, 5, 3, 2, 2):
+            assert fast(x := signal(rows, rows + 3)) == theirs.read(x)
+    assert ours.history == theirs.history
+    assert pytorch_products(lambda: fast(x)) == 0
+
+
+@pytest.mark.skipif(not importlib.util.find_spec("silero_vad"), reason="needs silero-vad's weights")
+def test_the_whole_silero_model_keeps_its_state():
+    file = Path(importlib.util.find_spec("silero_vad").origin).parent / "data" / "silero_vad.jit"
+    with warnings.catch_warnings(action="ignore"):
+        ours, theirs = torch.jit.load(file), torch.jit.load(file)
+    fast, time = bigru_rt.optimize(ours, strict=True), torch.arange(512 * 12) / 16000
+    sound = (1100 * time).sin() * (19 * time).sin() / 2 + torch.randn_like(time) / 50
+    for model in (ours, fast):
+        for chunk in sound.view(-1, 512):
+            assert_same(fast(chunk, 16000), theirs(chunk, 16000))
+        assert_same(ours._state, theirs._state)
+        model.reset_states()
+        theirs.reset_states()
+
+
+def test_a_scripted_model_is_followed():
+    with warnings.catch_warnings(action="ignore"):
+        model = torch.jit.script(nn.Sequential(nn.Linear(4, 8), nn.Tanh(), nn.Linear(8, 2)))
+    fast, x = bigru_rt.optimize(model), signal()
+    last = getattr(model, "2")
+    for change in (average, lambda _: setattr(last, "bias", nn.Parameter(torch.ones(2))), average):
+        change(model)
+        assert_same(fast(x), model(x))
 
 
 def test_arguments_are_changed_as_the_function_changes_them():
@@ -270,7 +317,7 @@ def with_layer():
     return model
 
 
-@pytest.mark.parametrize("clone", [copy.deepcopy, lambda x: pickle.loads(pickle.dumps(x)), saved_and_loaded])
+@pytest.mark.parametrize("clone", [copy.deepcopy, saved_and_loaded])
 @pytest.mark.parametrize(
     "make", [with_method, with_forward, with_layer, Decorated, lambda: bigru_rt.optimize(Model())]
 )

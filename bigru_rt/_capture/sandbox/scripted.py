@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import copy
-from collections.abc import Callable
+import operator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -14,6 +15,8 @@ from torch.jit._script import OrderedDictWrapper, OrderedModuleDict
 from ..._nests import fields_of, is_record
 
 CppModule = torch._C.ScriptModule  # what a `torch.jit.ScriptModule` has as `_c`. Its hash is its address
+
+_UNREAD = ("_is_full_backward_hook",)
 
 
 @dataclass(eq=False)
@@ -48,6 +51,17 @@ def _is_same(now: Any, then: Any) -> bool:
     return hash(now) == hash(then) if isinstance(now, torch._C.ScriptObject) else now == then
 
 
+def _holds(now: Any, then: Any) -> bool:
+    if now is then:
+        return True
+    now, then = contents(now), contents(then)
+    return len(now) == len(then) and all(map(_is_same, now, then))
+
+
+def _is_constant(value: Any) -> bool:
+    return not is_record(value) and all(isinstance(leaf, (int, float, str)) for leaf in contents(value))
+
+
 class ScriptState:
     """The attributes of one scripted module as they were, its submodules among them."""
 
@@ -69,13 +83,7 @@ class ScriptState:
             return Unreadable(self._types[name].annotation_str)
 
     def changed(self) -> list[str]:
-        def holds(now: Any, then: Any) -> bool:
-            if now is then:
-                return True
-            now, then = contents(now), contents(then)
-            return len(now) == len(then) and all(map(_is_same, now, then))
-
-        return [name for name, value in self.values.items() if not holds(self.read(name), value)]
+        return [name for name, value in self.values.items() if not _holds(self.read(name), value)]
 
     def restore(self) -> bool:
         """Undoes assignments. Returns whether there were any."""
@@ -94,6 +102,38 @@ class ScriptState:
     def _write(self, module: Any, name: str, value: Any) -> None:
         if name not in self._objects and not isinstance(value, Unreadable):  # these only C++ can make
             module.setattr(name, value)
+
+
+class ScriptWatch:
+    """Tells quickly whether any of many scripted modules has changed."""
+
+    def __init__(self, states: Sequence[ScriptState]) -> None:
+        attributes = [
+            (state, name, x) for state in states for name, x in state.values.items() if name not in _UNREAD
+        ]
+        self._tensors = _Reader([each for each in attributes if isinstance(each[2], (Tensor, type(None)))])
+        self._constants = _Reader([each for each in attributes if _is_constant(each[2])])
+        # Python keeps its own table of the submodules, which is watched like any other.
+        quick = (Tensor, type(None), CppModule)
+        self._others = [
+            each for each in attributes if not (isinstance(each[2], quick) or _is_constant(each[2]))
+        ]
+
+    def holds(self) -> bool:
+        return (
+            all(map(operator.is_, self._tensors.now(), self._tensors.then))
+            and list(self._constants.now()) == self._constants.then
+            and all(_holds(state.read(name), then) for state, name, then in self._others)
+        )
+
+
+class _Reader:
+    def __init__(self, attributes: Sequence[tuple[ScriptState, str, Any]]) -> None:
+        self._getters = [state.module.getattr for state, _, _ in attributes]
+        self._names, self.then = [name for _, name, _ in attributes], [x for _, _, x in attributes]
+
+    def now(self) -> Iterator[Any]:
+        return map(operator.call, self._getters, self._names)
 
 
 def rebind(wrapper: torch.jit.ScriptModule, children: dict[str, Any]) -> None:

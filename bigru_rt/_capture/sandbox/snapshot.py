@@ -13,6 +13,7 @@ from torch import Tensor
 
 from ..._backends import native
 from ..._nests import is_container
+from .scripted import ScriptWatch
 from .survey import Survey, contents_of
 
 _SAMPLED = 16  # elements of each tensor
@@ -27,9 +28,15 @@ def _sample(array: np.ndarray) -> np.ndarray:
     return flat[:: len(flat) // _SAMPLED | 1]
 
 
-def _memory_of(tensor: Tensor) -> np.ndarray:
+def _bits_of(tensor: Tensor) -> Tensor:
     integers = {1: torch.uint8, 2: torch.int16, 4: torch.int32}.get(tensor.element_size(), torch.int64)
-    return tensor.detach().view(integers).numpy()
+    return tensor.detach().view(integers)
+
+
+def _device_sample(tensor: Tensor) -> Tensor:
+    bits = _bits_of(tensor)
+    flat = bits.view(-1) if bits.is_contiguous() else bits[(0,) * (bits.dim() - 1)]
+    return flat[:: len(flat) // _SAMPLED | 1]
 
 
 def _items_of(containers: list[Any]) -> list[Any]:
@@ -54,8 +61,8 @@ class Snapshot:
     """Attributes, closures, globals and containers are compared item by item, by identity.
 
     A container of more than 4,096 items is compared by its length, unless `whole_tables` is set. A tensor is
-    compared by its version counter, its address and, on the CPU, a sample of its elements. An array
-    is compared by a sample.
+    compared by its version counter, its address and a sample of its elements. An array is compared
+    by a sample.
     """
 
     def __init__(
@@ -65,7 +72,7 @@ class Snapshot:
         whole_tables: bool = False,
     ) -> None:
         self._cells = [cell for _, cell in survey.cells.values()]
-        self._scripted = list(survey.scripted.values())
+        self._scripted = ScriptWatch(list(survey.scripted.values())) if survey.scripted else None
         self._containers = [x for x in survey.containers if whole_tables or is_container(x)]
         self._tables = [x for x in survey.containers if not (whole_tables or is_container(x))]
         self._getters: list[Callable[[str], Any]] = []  # in step with `_names`
@@ -83,8 +90,13 @@ class Snapshot:
             self._names += names
         self._tensors = [tensor for tensor in tensors if tensor.layout == torch.strided]
         self._versioned = [tensor for tensor in tensors if not tensor.is_inference()]
-        on_cpu = (tensor for tensor in self._tensors if tensor.is_cpu and not tensor.is_complex())
-        arrays = [*map(_memory_of, on_cpu), *(array for array in survey.arrays if array.dtype != object)]
+        sampled = [x for x in self._tensors if not (x.is_complex() or x.is_quantized or x.is_meta)]
+        arrays = [_bits_of(x).numpy() for x in sampled if x.is_cpu]
+        arrays += [array for array in survey.arrays if array.dtype != object]
+        self._device_samples = [  # one copy to the host for each device
+            [_device_sample(x) for x in sampled if x.device == device]
+            for device in {x.device for x in sampled if not x.is_cpu}
+        ]
         self._samples = [_sample(array) for array in arrays]
         self._items = _items_of(self._containers)
         self._objects, self._numbers = self._objects_now(), self._numbers_now()
@@ -101,6 +113,7 @@ class Snapshot:
             *map(_version, self._versioned),
             *map(Tensor.data_ptr, self._tensors),
             *map(np.ndarray.tobytes, self._samples),
+            *[torch.cat(samples).tolist() for samples in self._device_samples],
         ]
 
     def holds(self) -> bool:
@@ -108,5 +121,5 @@ class Snapshot:
             _holds_items(self._containers, self._items)
             and _are_same(self._objects_now(), self._objects)
             and self._numbers_now() == self._numbers
-            and not any(state.changed() for state in self._scripted)
+            and (self._scripted is None or self._scripted.holds())
         )

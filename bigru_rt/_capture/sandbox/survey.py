@@ -14,6 +14,7 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor, nn
+from torch.jit._script import OrderedModuleDict
 
 from ..._nests import fields_of, is_container, is_library, leaves
 from .scripted import CppModule, ScriptState, Unreadable, contents
@@ -240,6 +241,8 @@ class Survey:
         self.modules.append(module)
         self._packages.add(_package(type(module).__module__))
         self._add_namespace(f"{type(module).__name__}.", vars(module), None)
+        if isinstance(module._modules, OrderedModuleDict):  # a scripted module's
+            self.containers.append(module._modules._python_modules)
         return type(module), *(module.children() if isinstance(module, torch.jit.ScriptModule) else ())
 
     def _script_parts(self, module: CppModule) -> Iterable[object]:
