@@ -64,13 +64,15 @@ def _divergence(log_chance: Node, target: Node, log_target: bool = False) -> Nod
     return apply("sub", times_log(target, apply("log", target)), apply("mul", target, log_chance))
 
 
+def _smooth_l1(a: Node, b: Node, beta: float = 1) -> Node:
+    return apply("div", _huber(a, b, beta), beta) if beta else _distance(a, b)
+
+
 _POINTWISE: dict[str, Callable[..., Node]] = {
     "l1_loss": _distance,
     "mse_loss": lambda a, b: apply("mul", *[apply("sub", a, b)] * 2),
     "huber_loss": _huber,
-    "smooth_l1_loss": lambda a, b, beta=1: (
-        apply("div", _huber(a, b, beta), beta) if beta else _distance(a, b)
-    ),
+    "smooth_l1_loss": _smooth_l1,
     "binary_cross_entropy": _binary_cross_entropy,
     "binary_cross_entropy_with_logits": lambda a, b: apply(
         "add", apply("mul", apply("sub", 1, b), a), softplus(apply("neg", a))
