@@ -298,9 +298,9 @@ sys.modules["torch"] = None
 import numpy as np, bigru_rt
 streamer, signal = bigru_rt.load("model"), np.load("signal.npy")
 stream = streamer.open()
-head = stream.feed(frames[:7])
+head = stream.feed(signal[:7])
 stream.save("stream")
-np.save("result.npy", np.concatenate([head, streamer.restore("stream").feed(frames[7:])]))
+np.save("result.npy", np.concatenate([head, streamer.restore("stream").feed(signal[7:])]))
 """
     subprocess.run([sys.executable, "-c", program], cwd=tmp_path, check=True)
     assert_close(np.load(tmp_path / "result.npy"), WANTED[0])
