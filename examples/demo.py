@@ -1,4 +1,4 @@
-"""Pronounce English words with a model that was trained elsewhere, in PyTorch and in bigru_rt.
+"""Pronounce English words with a model that was trained elsewhere, in PyTorch and through `bigru_rt.optimize`.
 
 The weights and symbols are those of g2p_en, by Kyubyong Park and Jongseok Kim (Apache-2.0,
 https://github.com/Kyubyong/g2p). Install it with `pip install --no-deps g2p_en`. Only its weights file is
@@ -53,6 +53,19 @@ class G2P(nn.Module):
         hidden = self.dec(self.dec_emb(token), hidden)
         return self.fc(hidden), hidden
 
+    @torch.inference_mode()
+    def generate(self, letters: Tensor, max_len: int = MAX_PHONEMES) -> list[int]:
+        """The usual PyTorch loop, for one word."""
+        hidden, token = self.start(letters), torch.tensor([BOS_ID])
+        tokens = []
+        for _ in range(max_len):
+            logits, hidden = self.step(token, hidden)
+            token = logits.argmax(dim=1)
+            tokens.append(int(token))
+            if tokens[-1] == EOS_ID:
+                break
+        return tokens
+
 
 def saved_name(parameter: str) -> str:
     """enc.weight_ih_l0 is enc_w_ih in the file."""
@@ -64,18 +77,6 @@ def spelled(word: str) -> Tensor:
     """[1, letters]"""
     symbols = [letter if letter in LETTERS else "<unk>" for letter in word.lower()]
     return torch.tensor([[LETTERS.index(symbol) for symbol in (*symbols, "</s>")]])
-
-
-@torch.inference_mode()
-def greedy(model: G2P, letters: Tensor) -> list[int]:
-    """The usual PyTorch loop, for one word."""
-    hidden, token = model.start(letters), torch.tensor([BOS_ID])
-    tokens: list[int] = []
-    while len(tokens) < MAX_PHONEMES and EOS_ID not in tokens[-1:]:
-        logits, hidden = model.step(token, hidden)
-        token = logits.argmax(dim=1)
-        tokens.append(int(token))
-    return tokens
 
 
 @torch.inference_mode()
@@ -107,12 +108,12 @@ def milliseconds(pronounce: Callable[[Tensor], Any], words: Sequence[Tensor], se
     return 1000 * statistics.median(passes) / len(words)
 
 
-def pytorch_milliseconds(model: G2P, words: Sequence[Tensor], seconds: float) -> float:
+def pytorch_milliseconds(generate: Callable[[Tensor], Any], words: Sequence[Tensor], seconds: float) -> float:
     """With the better of one thread and its default, since threads can slow a small model down."""
     times = []
     for threads in sorted({1, torch.get_num_threads()}):
         torch.set_num_threads(threads)
-        times.append(milliseconds(lambda letters: greedy(model, letters), words, seconds))
+        times.append(milliseconds(generate, words, seconds))
     return min(times)
 
 
@@ -125,24 +126,24 @@ def main(argv: Sequence[str] | None = None) -> None:
         model = G2P()
     except importlib.metadata.PackageNotFoundError:
         sys.exit("The demo needs the weights in g2p_en: pip install --no-deps g2p_en")
-    runtime = compile_model(model)
+    plain = model.generate
+    model.generate = bigru_rt.optimize(model.generate, device="cpu")  # the whole change
     words = [spelled(word) for word in args.words]
 
     ties = 0
     for word, letters in zip(args.words, words):
-        tokens = runtime.generate(letters, max_new_tokens=MAX_PHONEMES).tokens[0].tolist()
+        tokens = model.generate(letters)
         print(f"{word:<16} {' '.join(PHONEMES[token] for token in tokens if token != EOS_ID)}")
-        if tokens != (expected := greedy(model, letters)):
+        if tokens != (expected := plain(letters)):
             if margin(model, letters, expected, tokens) > NEAR_TIE:
                 sys.exit(f"PyTorch gives {expected} for {word!r}, but bigru_rt gives {tokens}")
             ties += 1
     others = f"; the other {ties} part at a near tie" if ties else ""
     print(f"\nThe tokens equal PyTorch's for {len(words) - ties} of {len(words)} words{others}.")
+    print(model.generate.explain().splitlines()[0])
 
-    ours = milliseconds(
-        lambda x: runtime.generate(x, max_new_tokens=MAX_PHONEMES).tokens, words, args.seconds
-    )
-    theirs = pytorch_milliseconds(model, words, args.seconds)
+    ours = milliseconds(model.generate, words, args.seconds)
+    theirs = pytorch_milliseconds(plain, words, args.seconds)
     print(f"\nPyTorch   {theirs:.3f} ms a word\nbigru_rt  {ours:.3f} ms a word")
     print(f"speed-up  {theirs / ours:.1f}x, one word at a time on the CPU")
 

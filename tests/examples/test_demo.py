@@ -23,12 +23,13 @@ def test_it_pronounces_checks_and_times(demo, capsys):
     assert re.search(r"Cat +K AE1 T\n", printed)
     assert "AE2 K T IH0 V EY1 SH AH0 N IH0 S T" in printed  # as in g2p_en's own README
     assert "equal PyTorch's for 2 of 2 words" in printed
+    assert "Level 1" in printed
     assert re.search(r"speed-up +\d+\.\dx", printed)
     assert "g2p_en" not in sys.modules
 
 
 def test_other_tokens_than_pytorchs_stop_it(demo, monkeypatch):
-    monkeypatch.setattr(demo, "greedy", lambda model, letters: [demo.EOS_ID])
+    monkeypatch.setattr(demo.bigru_rt, "optimize", lambda generate, device: lambda letters: [demo.EOS_ID])
     with pytest.raises(SystemExit, match="PyTorch gives"):
         demo.main(["cat"])
 
