@@ -56,8 +56,9 @@ class Convolution {
     for (Index y = 0; y < windows.sizes[kPoolY]; ++y)
       for (Index x = 0; x < windows.sizes[kPoolX]; ++x)
         corners_[pooled_++] = y * windows.strides[kPoolY] + x * windows.strides[kPoolX];
-    filter_ = {weights.main[0],       workspace.window_offsets.data(), run,      weights.bias, activation,
-               windows.sizes[kPoolY], windows.sizes[kPoolX],           corners_, nullptr};
+    filter_ = {
+        weights.main[0],       workspace.window_offsets.data(), run,      channels_, weights.bias, activation,
+        windows.sizes[kPoolY], windows.sizes[kPoolX],           corners_, nullptr};
   }
 
   void run(ThreadPool& pool) const {

@@ -27,6 +27,14 @@ Index cache_bytes() {
   return 1 << 20;
 }
 
+// Of weights beyond a core's own cache, how many bytes delay it by a unit of work.
+Index bytes_for_a_wait() {
+#if defined(__x86_64__)
+  if (__builtin_cpu_is("amd")) return 4;  // its third level is at least half as fast as its second
+#endif
+  return 1;
+}
+
 // One layer over many sequences, the longest first. A state is each direction's hidden vector, and for an
 // LSTM then each direction's memory.
 class Recurrence {
@@ -102,15 +110,16 @@ class Recurrence {
       bytes += byte_count(*weights_.projections[0], kernels_);
     }
     const Index uncached = std::max<Index>(bytes / parts - cache_bytes() * 3 / 4, 0);
-    const Index arithmetic = (work_of(sequences, weights) + kGate * sequences * gates_ * units_) / parts;
-    // Beyond its own cache, a core gets about a byte in the time of one unit of work.
-    const Index waiting = std::max<Index>(uncached - arithmetic / 2, 0);
+    // Up to two and a half sequences wait for the weights; from there on, arithmetic is the limit.
+    const Index products = weights * std::max<Index>(2 * sequences, 5) / 5;
+    const Index arithmetic = (products + kGate * sequences * gates_ * units_) / parts;
+    const Index waiting = std::max<Index>(uncached / bytes_for_a_wait() - arithmetic / 2, 0);
     const Index exchange = kMeeting * (1 + is_projected()) + kTransfer * sequences * units_ / parts;
     return arithmetic + waiting + (parts > 1 ? exchange : 0);
   }
 
   Index input_time(Index sequences) const {
-    return has_input() ? sequences * weight_count(*weights_.inputs[0], kernels_) / 3 : 0;
+    return has_input() ? sequences * weight_count(*weights_.inputs[0], kernels_) * 2 / 5 : 0;
   }
 
   Division choose(const ThreadPool& pool, Index directions, Index sequences) const {

@@ -103,9 +103,9 @@ void test_convolution(const Kernels& kernels, Format format, Index results, Inde
   const Packed packed(kernels, {channels, depth}, format, weight.data());
   Storage<char> scratch(scratch_bytes(depth));
   const auto convolve = depthwise ? kernels.convolve_depthwise : kernels.convolve;
-  convolve(
-      {&packed.matrix(), offsets.data(), inputs, bias.data(), Function::Tanh, 1, 2, corners, &everything},
-      {rows.data(), results, 0, packed.matrix().panels, false, scratch.data()});
+  convolve({&packed.matrix(), offsets.data(), inputs, inputs, bias.data(), Function::Tanh, 1, 2, corners,
+            &everything},
+           {rows.data(), results, 0, packed.matrix().panels, false, scratch.data()});
   check_close(out, tolerance_of(format), "a convolution", [&](Index i) {
     const Index filter = i % channels;
     double sums[2] = {};

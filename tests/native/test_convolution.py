@@ -17,6 +17,9 @@ KINDS = {
     "dilated": ((1, 5, 2, 3, 7), {"dilation": (3, 2), "activation": "sigmoid"}),
     "grouped": ((3, 21, 3, 1, 5), {"pool": (2, 1)}),
     "depthwise": ((53, 1, 3, 2, 1), {"dilation": (1, 2), "pool": (2, 2), "activation": "relu"}),
+    "one filter": ((1, 1, 2, 3, 21), {"activation": "tanh"}),
+    "two filters": ((2, 2, 3, 2, 16), {"dilation": (1, 2)}),
+    "three filters": ((1, 3, 2, 2, 37), {"pool": (2, 2)}),
     "many filters": ((1, 250, 7, 1, 9), {}),
 }
 

@@ -8,11 +8,13 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from native import plans
 from native.plans import normal, translator
 
 import bigru_rt
 from bigru_rt._backends import native
 from bigru_rt._backends.native.threads import MOST_BY_DEFAULT, threads_for
+from bigru_rt._plan import ops
 
 V2, V1 = {"proc/self/cgroup": "0::/pod/job"}, {"proc/self/cgroup": "5:memory:/\n4:cpu,cpuacct:/job"}
 QUOTA_V1 = {"sys/fs/cgroup/cpu/cpu.cfs_period_us": "100000"}
@@ -95,3 +97,17 @@ def test_the_fingerprint_notices_order_and_boundaries(width):
         [np.append(rows, rows[0, 0] * 0)],
     ]
     assert len({native.fingerprint(arrays, 2) for arrays in variants}) == len(variants)
+
+
+def test_the_bfloat16_instruction_gives_the_bits_of_multiply_adds(monkeypatch):
+    """The engine picks between the two by the clock, so they must agree."""
+    if "avx512_bf16" not in native.supported_instruction_sets():
+        pytest.skip("this processor has no bfloat16 dot products")
+    x = ops.given((plans.N, 301), 0)
+    plan = plans.forward_plan([x], plans.dense(7, plans.recurrent_layer(0, x, 75, 2), 51))
+    row = plans.normal(0, 20, 301) * np.logspace(-6, 1, 301, dtype=np.float32)
+    results = []
+    for name in ("avx512_bf16", "avx512"):
+        monkeypatch.setenv("BIGRU_RT_ISA", name)
+        results.append(plans.run_forward(plan, row, precision="bfloat16_dot")[0][0])
+    np.testing.assert_array_equal(*results)

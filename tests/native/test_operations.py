@@ -50,7 +50,10 @@ def test_transcendentals_are_within_four_ulp(fn):
 
 
 @pytest.mark.parametrize("activation", ops.ACTIVATIONS)
-@pytest.mark.parametrize(("depth", "outputs"), [(0, 3), (1, 1), (7, 47), (33, 49), (129, 251), (1403, 29)])
+@pytest.mark.parametrize(
+    ("depth", "outputs"),
+    [(0, 3), (1, 1), (7, 47), (33, 49), (129, 251), (1403, 29), (16, 1), (77, 2), (1024, 4)],
+)
 def test_linear(depth, outputs, activation):
     x = ops.given((N, depth), 0)
     plan = forward_plan([x], plans.dense(0, x, outputs, activation))

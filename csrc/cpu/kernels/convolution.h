@@ -68,7 +68,8 @@ void convolve(const Filter& filter, const Patch& patch) {
   const Matrix& m = *filter.weight;
   Factor x[kMaxWindows];
   const Index windows = list_windows(filter, patch, x), level = patch.count * filter.pool_width;
-  const bool in_place = m.format == Format::Float32 && windows >= kTileRows;
+  const bool narrow = is_narrow(m, filter.channels);
+  const bool in_place = narrow || (m.format == Format::Float32 && windows >= kTileRows);
   float* window = static_cast<float*>(patch.scratch);
   char* scratch = static_cast<char*>(patch.scratch) + word_stride(m.depth);
   for (Index i = 0; !in_place && i < windows; ++i) {
@@ -79,8 +80,9 @@ void convolve(const Filter& filter, const Patch& patch) {
   sweep(patch.first, patch.last, 1, patch.backwards, [&](Index panel, Index) {
     Vec sums[3 * kMaxWindows];
     fetch_results(patch, panel, m.width);
+    if (narrow) multiply_narrow(m, x, windows, filter.offsets, filter.channels, sums);
     // One product for all the levels of a block that have the same inputs.
-    for (Index first = 0, last = 1; first < filter.pool_height; first = last++) {
+    for (Index first = 0, last = 1; !narrow && first < filter.pool_height; first = last++) {
       const Span inputs = filter.inputs[first];
       const auto is_alike = [&](Span other) {
         return other.first == inputs.first && other.last == inputs.last;

@@ -98,6 +98,7 @@ struct Filter {
   const Matrix* weight;
   const Index* offsets;  // [depth]: where each input lies, from the window's corner
   Index run;             // this many inputs at a time lie side by side
+  Index channels;        // and this many do in any image
   const float* bias;     // [width]
   Function activation;
   Index pool_height, pool_width;

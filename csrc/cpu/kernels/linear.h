@@ -1,7 +1,7 @@
 // The linear layer.
 #pragma once
 
-#include "cpu/kernels/dots.h"
+#include "cpu/kernels/narrow.h"
 #include "cpu/kernels/product.h"
 #include "cpu/kernels/vectors.h"
 
@@ -70,7 +70,11 @@ void linear(const Matrix& weight, Function activation, const Patch& patch) {
     Vec sums[3 * kMaxPatchRows];
     const Index pitch = 3 * panels;
     for (Index i = 0; i < panels; ++i) fetch_results(patch, panel + i, weight.width);
-    product.multiply(panel, panels, {sums, pitch});
+    if (is_narrow(weight, weight.depth)) {
+      multiply_narrow(weight, x, patch.count, nullptr, weight.depth, sums);
+    } else {
+      product.multiply(panel, panels, {sums, pitch});
+    }
     with_activation(activation, [&](auto apply) __attribute__((always_inline)) {
       finish_panels(patch, panel, panels, weight.width,
                     [&sums, pitch, apply](Index r, Index vector, Index, Vec addend)

@@ -53,7 +53,8 @@ BIGRU_INLINE Halfway open_gates(const ProductRow& row, const float* bias, Index 
     mine[gate] = own[gate] + load_first(bias + gate * width + unit, units);
   }
   if constexpr (kCell == Cell::Gru) {
-    return {mul_add(sigmoid(given[0] + mine[0]), mine[2], given[2]), sigmoid(given[1] + mine[1])};
+    return {given[2] + mine[2] / sigmoid_divisor(given[0] + mine[0]),
+            1.0f / sigmoid_divisor(given[1] + mine[1])};
   } else if constexpr (kCell == Cell::Lstm) {
     const Vec kept = load_first(row.memory + unit, units) / sigmoid_divisor(given[1] + mine[1]);
     return {kept + gated_tanh(given[0] + mine[0], given[2] + mine[2]), given[3] + mine[3]};

@@ -64,7 +64,7 @@ BIGRU_INLINE Vec tanh(Vec x) {
   return Vec(Words(expm1 / (expm1 + 2.0f)) | (Words(x) & 0x80000000u));
 }
 
-// The next three are for an LSTM, whose five activations would otherwise take as long as a small layer's
+// The next three are for gates, whose activations would otherwise take as long as a small layer's
 // product. With fused multiply-adds one part of ln 2 will do, since exp's error counts only where x is small.
 BIGRU_INLINE Exponential split_small_exponential(Vec x) {
   const Vec shifted_n = mul_add(x, splat(1.44269504f), splat(kBiasedRounder));

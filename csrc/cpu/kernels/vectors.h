@@ -28,8 +28,10 @@ void column_sums(const float* x, Index stride, Index count, Index n, float* out)
   using Wide = double __attribute__((vector_size(8 * kLanes)));
   each_vector(n, [&](Index i, Index left) __attribute__((always_inline)) {
     Wide sums{};
-    for (Index j = 0; j < count; ++j)
+    for (Index j = 0; j < count; ++j) {
+      __builtin_prefetch(x + j * stride + i + 32);
       sums += __builtin_convertvector(load_first(x + j * stride + i, left), Wide);
+    }
     store_first(out + i, left, __builtin_convertvector(sums, Vec));
   });
 }
