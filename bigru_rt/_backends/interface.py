@@ -80,6 +80,19 @@ class Fault(NamedTuple):
     size: int = 0
 
 
+class Frames(NamedTuple):
+    """The chunks of some live streams, end to end."""
+
+    values: np.ndarray  # float32 [frames, width]
+    lengths: list[int]
+
+    def chunks(self) -> list[np.ndarray]:
+        return np.split(self.values, np.cumsum(self.lengths[:-1], dtype=np.int64))
+
+
+Fed = tuple[Frames, np.ndarray, list[Fault]]  # what streams give: frames, a summary for each, and faults
+
+
 class Ragged(NamedTuple):
     """Row i is `data[offsets[i]:offsets[i + 1]]`. A single row stands for every row."""
 

@@ -23,7 +23,7 @@ from .streams.frames import as_frames, split_frames
 from .streams.portable import PortableStream, PortableStreams
 
 
-def _typed(array: np.ndarray, spec: OutputSpec, device: Any) -> Any:
+def typed(array: np.ndarray, spec: OutputSpec, device: Any) -> Any:
     if spec.dtype.startswith("complex") and array.dtype.kind != "c":
         array = array[..., 0] + 1j * array[..., 1]
     result = like(array.astype("float32" if spec.dtype == "bfloat16" else spec.dtype, copy=False), device)
@@ -41,7 +41,7 @@ def each_row(output: Column, spec: OutputSpec, device: Any) -> Any:
             return [each_row(row[None], spec, device)[0, ...] for row in output]
         output = np.stack(output)
     has_row_axis = not spec.adds_axis and output.shape[spec.axis + 1] == 1
-    return _typed(output.squeeze(spec.axis + 1) if has_row_axis else output, spec, device)
+    return typed(output.squeeze(spec.axis + 1) if has_row_axis else output, spec, device)
 
 
 def _joined(output: Column, spec: OutputSpec, device: Any, is_batch_first: bool) -> Any:
@@ -60,7 +60,7 @@ def _joined(output: Column, spec: OutputSpec, device: Any, is_batch_first: bool)
         moved = np.ascontiguousarray(np.moveaxis(output, 0, axis)) if axis else output
     if not spec.adds_axis:
         moved = moved.reshape(*shape[:axis], len(output) * shape[axis], *shape[axis + 1 :])
-    return _typed(moved, spec, device)
+    return typed(moved, spec, device)
 
 
 def assembled(model: CompiledModel, batch: Batch, outputs: Sequence[Column], device: Any) -> Any:
@@ -151,8 +151,7 @@ class ChunkedForward:
         if not len(batch):
             return forward(model, batch, device)
         rows = [row.fork() for row in self._rows] or [self._streams.open() for _ in range(len(batch))]
-        chunks = [as_frames(row, plan) for row in zip(*batch.columns)]
-        outputs, summaries, faults = self._streams.feed(rows, chunks, False)
+        outputs, summaries, faults = self._streams.feed(rows, as_frames(batch.columns, plan), False)
         faults = faults or [
             Fault(number, Cause.GUARD, guard["reason"])
             for guard in plan.length_guards

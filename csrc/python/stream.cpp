@@ -8,6 +8,8 @@
 namespace bigru::bindings {
 namespace {
 
+constexpr char kBusy[] = "the stream is being fed by another thread";
+
 StreamTiming read_timing(py::handle timing) {
   const auto number = [&](const char* name) { return timing.attr(name).cast<Index>(); };
   const auto numbers = [&](const char* name) { return timing.attr(name).cast<std::vector<Index>>(); };
@@ -39,7 +41,7 @@ struct PythonStream : Stream {
   PythonStream(const PythonStream& other) : Stream(other), owner(other.owner) {}
 
   PythonStream& idle() {
-    require(!is_busy, "a stream is listed twice, or is being fed by another thread");
+    require(!is_busy, kBusy);
     return *this;
   }
 
@@ -187,28 +189,33 @@ py::object feed_stacked(Streamer& streamer, py::handle streams, py::handle given
   return feeding.run() ? py::object(py::none()) : std::move(result);
 }
 
-// Takes [frames, input_width] for each stream. Gives [frames, output_width] for each, summaries and faults.
-py::tuple feed(Streamer& streamer, const std::vector<py::object>& states,
-               const std::vector<Array<float>>& inputs, bool ends) {
+// Takes and gives the streams' frames end to end, with each one's number of them. Then summaries and faults.
+py::tuple feed(Streamer& streamer, const std::vector<py::object>& states, const Array<float>& frames,
+               std::vector<Index> lengths, bool ends) {
   const StreamModel& model = *streamer.model;
-  require(states.size() == inputs.size(), "there must be one chunk for each stream");
+  const StreamTiming& timing = model.timing();
+  require(states.size() == lengths.size() && frames.ndim() == 2 && frames.shape(1) == timing.input_width,
+          "the frames do not fit the streams");
   Feeding feeding(streamer);
-  py::list outputs;
-  const py::array summaries = new_array({{std::ssize(states), model.summary_width()}}, {});
+  Index taken = 0, given = 0;
   for (Index i = 0; i < std::ssize(states); ++i) {
-    require(inputs[i].ndim() == 2 && inputs[i].shape(1) == model.timing().input_width,
-            "a chunk has the wrong shape");
-    Chunk* chunk = feeding.add(states[i], inputs[i].data(), inputs[i].shape(0), ends);
-    require(chunk, "a stream is listed twice, or is being fed by another thread");
-    const py::array output =
-        new_array({{chunk->stream->frames_out(chunk->frames, ends), model.timing().output_width}}, {});
-    outputs.append(output);
-    chunk->output = floats_of(output);
-    chunk->summary = floats_of(summaries) + i * model.summary_width();
+    require(at_most(lengths[i], frames.shape(0) - taken), "the frames do not fit the streams");
+    const Chunk* chunk = feeding.add(states[i], frames.data() + taken * timing.input_width, lengths[i], ends);
+    require(chunk, kBusy);
+    taken += lengths[i];
+    lengths[i] = chunk->stream->frames_out(chunk->frames, ends);
+    given += lengths[i];
+  }
+  const py::array outputs = new_array({{given, timing.output_width}}, {});
+  const py::array summaries = new_array({{std::ssize(states), model.summary_width()}}, {});
+  float* output = floats_of(outputs);
+  for (Index i = 0; i < std::ssize(states); output += lengths[i++] * timing.output_width) {
+    feeding.chunks()[i].output = output;
+    feeding.chunks()[i].summary = floats_of(summaries) + i * model.summary_width();
   }
   std::vector<RowFault> faults;
   if (const auto fault = feeding.run()) faults.push_back(*fault);
-  return py::make_tuple(outputs, summaries, write_faults(faults));
+  return py::make_tuple(outputs, lengths, summaries, write_faults(faults));
 }
 
 }  // namespace

@@ -261,7 +261,7 @@ def test_a_forward_loop_can_be_fed_in_chunks():
     streams = PortableStreams(FramePlan(whole), engine)
     stream, heads = streams.open(), []
     for chunk in np.split(x, [1, 5]):
-        outputs, summaries, _ = streams.feed([stream], [as_frames([chunk], streams.frames)], False)
+        outputs, summaries, _ = streams.feed([stream], as_frames([[chunk]], streams.frames), False)
         (final,), (head,), _, (turns,) = split_frames(streams.frames, outputs, summaries)
         heads.append(head)
     expected = defined(whole, (x,))

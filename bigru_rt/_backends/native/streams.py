@@ -5,10 +5,8 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
-import numpy as np
-
 from ..._plan.streaming import FramePlan
-from ..interface import Fault
+from ..interface import Fed, Frames
 from .assembly import assemble_stream
 from .engine import NativeEngine, faults_from
 from .extension import extension
@@ -30,8 +28,6 @@ class NativeStreams:
         self.open = self._streamer.open
         self.feed_one, self.feed_stacked = self._streamer.feed_one, self._streamer.feed_stacked
 
-    def feed(
-        self, states: Sequence[Any], chunks: Sequence[np.ndarray], ends: bool
-    ) -> tuple[list[np.ndarray], np.ndarray, list[Fault]]:
-        outputs, summaries, faults = self._streamer.feed(states, chunks, ends)
-        return outputs, summaries, faults_from(faults)
+    def feed(self, states: Sequence[Any], frames: Frames, ends: bool) -> Fed:
+        values, lengths, summaries, faults = self._streamer.feed(states, *frames, ends)
+        return Frames(values, lengths), summaries, faults and faults_from(faults)

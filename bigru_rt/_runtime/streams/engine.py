@@ -8,19 +8,19 @@ from typing import Any
 
 import numpy as np
 
-from ..._backends.interface import Cause, Fault
+from ..._backends.interface import Cause, Fault, Frames
 from ..._backends.native import NativeEngine
 from ..._backends.native.streams import NativeStreams
 from ..._errors import StrictError
 from ..._fallback.faults import reason_of
 from ..._files import fingerprint
-from ..._nests import map_nest
+from ..._nests import leaves, map_nest
 from ..._signature import OutputSpec
 from ..arrays import CPU, is_tensor, like
-from ..forward import each_row
 from ..model import CompiledModel
-from .frames import as_frames, plain_frames, read_chunk, split_frames
+from .frames import as_frames, read_column
 from .long_chunks import LongChunks
+from .outputs import Grouping, StreamOutput
 from .portable import PortableStreams
 
 
@@ -33,6 +33,9 @@ class StreamEngine:
 
     def __init__(self, model: CompiledModel) -> None:
         self.model, self.plan = model, model.frame_plan
+        found = leaves(model.signature.outputs, "", objects=True)
+        specs = (leaf for _, leaf in found if isinstance(leaf, OutputSpec))
+        self._outputs = {spec.index: StreamOutput(spec, self.plan.outputs[spec.index]) for spec in specs}
         self.backend: NativeStreams | PortableStreams
         self.follow_model()
 
@@ -45,13 +48,22 @@ class StreamEngine:
             self.backend = PortableStreams(self.plan, model.engine)
             self._feed = self.backend.feed
             return
-        shapes = plain_frames(model.signature, self.plan)
+        shapes = self._plain_frames()
         self.backend = NativeStreams(
             self.plan, engine, *shapes or ((timing.input_width,), (timing.output_width,))
         )
         self._feed = LongChunks(self.backend, PortableStreams(self.plan, model.engine, is_exact=True)).feed
         if shapes:
             self.feed_one, self.feed_stacked = self.backend.feed_one, self.backend.feed_stacked
+
+    def _plain_frames(self) -> tuple[tuple[int, ...], tuple[int, ...]] | None:
+        """The shapes of a frame in and out, if one float tensor goes each way with its time first."""
+        signature, (given, *others) = self.model.signature, self.plan.inputs
+        if others or given.time_axis or not signature.inputs[0].is_float:
+            return None
+        output = self._outputs[signature.outputs.index] if isinstance(signature.outputs, OutputSpec) else None
+        is_plain = output is not None and output.spec.dtype == "float32" and output.time_axis == 0
+        return (given.shape, output.frame) if output and is_plain else None
 
     @staticmethod
     def on_tensor(quick_way: Callable[[Any, Any], np.ndarray | None], streams: Any, chunk: Any) -> Any:
@@ -73,49 +85,33 @@ class StreamEngine:
         state.restore(fed, floats)
         return state
 
-    def _check_count(self, inputs: Sequence[Any]) -> None:
+    def read(self, inputs: Sequence[Any], streams: int) -> Frames:
+        """Each input is stacked, or a list with a chunk for each stream."""
         specs = self.model.signature.inputs
         if len(inputs) != len(specs):
             names = ", ".join(spec.name for spec in specs)
             raise TypeError(f"the model takes {len(specs)} input(s) ({names}), but {len(inputs)} were given")
+        columns = [*map(read_column, inputs, specs, self.plan.inputs)]
+        for column, spec in zip(columns, specs):
+            if len(column) != streams:
+                raise ValueError(f"there are {streams} streams, but {spec.name} has {len(column)} chunks")
+        return as_frames(columns, self.plan) if streams else self.no_frames(0)
 
-    def read_one(self, inputs: Sequence[Any]) -> np.ndarray:
-        self._check_count(inputs)
-        return as_frames([*map(read_chunk, inputs, self.model.signature.inputs, self.plan.inputs)], self.plan)
+    def no_frames(self, streams: int) -> Frames:
+        return Frames(np.empty((0, self.plan.timing.input_width), np.float32), [0] * streams)
 
-    def read_many(self, inputs: Sequence[Any], count: int) -> list[np.ndarray]:
-        self._check_count(inputs)
-        columns = []
-        for value, spec, field in zip(inputs, self.model.signature.inputs, self.plan.inputs):
-            if isinstance(value, (list, tuple)):
-                columns.append([read_chunk(chunk, spec, field) for chunk in value])
-            else:
-                columns.append([*read_chunk(value, spec, field, stacked=True)])
-            if len(columns[-1]) != count:
-                raise ValueError(f"there are {count} streams, but {spec.name} has {len(columns[-1])} chunks")
-        return [as_frames(row, self.plan) for row in zip(*columns)]
-
-    def no_frames(self) -> np.ndarray:
-        return np.empty((0, self.plan.timing.input_width), np.float32)
-
-    def feed(
-        self,
-        states: Sequence[Any],
-        chunks: Sequence[np.ndarray],
-        ends: bool,
-        device: Any,
-        pick: Callable[[Any], Any],
-    ) -> Any:
-        """The model's nest of outputs. Each is `pick` of an array or list with an entry for each stream."""
-        outputs, summaries, faults = self._feed(states, chunks, ends)
+    def feed(self, states: Sequence[Any], frames: Frames, ends: bool, grouping: Grouping, device: Any) -> Any:
+        """The model's nest of outputs."""
+        if not states:
+            return self._nest(lambda output: [])
+        outputs, summaries, faults = self._feed(states, frames, ends)
         if faults:
             raise _error(faults[0], len(states))
-        columns = split_frames(self.plan, outputs, summaries)
+        return self._nest(lambda output: output.of(outputs, summaries, grouping, device))
 
+    def _nest(self, value_of: Callable[[StreamOutput], Any]) -> Any:
         def filled(leaf: Any) -> Any:
-            if not isinstance(leaf, OutputSpec):
-                return leaf
-            return pick(each_row(columns[leaf.index], leaf, device) if states else [])
+            return value_of(self._outputs[leaf.index]) if isinstance(leaf, OutputSpec) else leaf
 
         return map_nest(self.model.signature.outputs, filled, {}, objects=True)
 

@@ -8,11 +8,10 @@ from typing import Any
 
 import numpy as np
 
-from ..._backends.interface import Fault
+from ..._backends.interface import Fed, Frames
 from ..._backends.native.streams import NativeStreams
 from .portable import PortableStreams
 
-Fed = tuple[list[np.ndarray], np.ndarray, list[Fault]]
 _MOST_STREAMS = 8  # more than these share the weights anyway
 _STEPS_COMPARED = 40
 
@@ -30,21 +29,21 @@ class LongChunks:
         results = []
         for streams in (self._by_step, self._at_once):
             state: Any = streams.open()
-            outputs, _, faults = streams.feed([state], [chunk], False)
+            outputs, _, faults = streams.feed([state], Frames(chunk, [len(chunk)]), False)
             if faults:
                 return False
-            results.append(outputs[0].tobytes() + state.save()[1].tobytes())
+            results.append(outputs.values.tobytes() + state.save()[1].tobytes())
         return results[0] == results[1]
 
-    def feed(self, states: Sequence[Any], chunks: Sequence[np.ndarray], ends: bool) -> Fed:
-        is_long = 0 < len(states) <= _MOST_STREAMS and max(map(len, chunks)) >= self._by_step.long_chunk
+    def feed(self, states: Sequence[Any], frames: Frames, ends: bool) -> Fed:
+        is_long = len(states) <= _MOST_STREAMS and max(frames.lengths) >= self._by_step.long_chunk
         if is_long and self._gives_the_same_bits:
             copies = [self._at_once.open() for _ in states]
             for copy, state in zip(copies, states):
                 copy.restore(*state.save())
-            outputs, summaries, faults = self._at_once.feed(copies, chunks, ends)
+            outputs, summaries, faults = self._at_once.feed(copies, frames, ends)
             if not faults:
                 for state, saved in zip(states, [copy.save() for copy in copies]):
                     state.restore(*saved)
                 return outputs, summaries, []
-        return self._by_step.feed(states, chunks, ends)
+        return self._by_step.feed(states, frames, ends)

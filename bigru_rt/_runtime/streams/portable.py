@@ -9,7 +9,7 @@ from functools import cached_property
 
 import numpy as np
 
-from ..._backends.interface import Batch, Cause, Column, Fault, PreparesShapes
+from ..._backends.interface import Batch, Cause, Column, Fault, Fed, Frames, PreparesShapes
 from ..._fallback import FallbackEngine
 from ..._fallback.placement import Placement
 from ..._plan.graph import Plan
@@ -86,17 +86,15 @@ class PortableStreams:
     def open(self) -> PortableStream:
         return PortableStream(self)
 
-    def feed(
-        self, states: Sequence[PortableStream], chunks: Sequence[np.ndarray], ends: bool
-    ) -> tuple[list[np.ndarray], np.ndarray, list[Fault]]:
-        """Each stream's output frames and summary. After a fault, all streams are as they were."""
-        timing = self.frames.timing
+    def feed(self, states: Sequence[PortableStream], frames: Frames, ends: bool) -> Fed:
+        """After a fault, all streams are as they were."""
+        timing, chunks = self.frames.timing, frames.chunks()
         faults = [Fault(row, Cause.NAN) for row, chunk in enumerate(chunks) if not np.isfinite(chunk).all()]
         rows = [self._begun(state, chunk, ends) for state, chunk in zip(states, chunks)]
         while not faults and any(row.step < row.end for row in rows):
             faults = self._advance(rows, steady=False) or self._advance(rows, steady=True)
         if faults:
-            return [], np.empty(0), faults
+            return Frames(np.empty(0), []), np.empty(0), faults
         outputs = []
         for state, row in zip(states, rows):
             first = timing.steps_after(state.fed) * timing.rate - timing.lag  # the place of the first result
@@ -107,7 +105,11 @@ class PortableStreams:
             state.fed, state.slots, state.waiting = row.fed, row.slots, row.unread.copy()
             if ends:
                 state.reset()
-        return outputs, np.array([row.slots[-1] for row in rows]), []
+        return (
+            Frames(np.concatenate(outputs), [*map(len, outputs)]),
+            np.array([row.slots[-1] for row in rows]),
+            [],
+        )
 
     def warm_up(self, chunks: Sequence[np.ndarray]) -> None:
         """Prepares an engine for as many streams or fewer, with chunks as long or shorter."""

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import operator
 import os
 import sys
 from collections.abc import Iterable
@@ -13,6 +12,7 @@ from ..arrays import CPU, device_of
 from ..compiled import Compiled
 from ..model import CompiledModel
 from .engine import StreamEngine
+from .outputs import Grouping
 from .portable import PortableStreams
 
 
@@ -53,14 +53,16 @@ class Stream:
             if (result := engine.on_tensor(engine.feed_one, self._state, chunk)) is not None:
                 self._device = CPU
                 return result
-        device, frames = device_of([chunk, *others]), engine.read_one([chunk, *others])
-        result = engine.feed([self._current()], [frames], False, device, _only)
+        device, frames = device_of([chunk, *others]), engine.read([[x] for x in (chunk, *others)], 1)
+        result = engine.feed([self._current()], frames, False, Grouping.ONE, device)
         self._device = device
         return result
 
     def flush(self) -> Any:
         """Ends the signal, and returns the output that was held back. The stream then begins anew."""
-        return self._engine.feed([self._current()], [self._engine.no_frames()], True, self._device, _only)
+        return self._engine.feed(
+            [self._current()], self._engine.no_frames(1), True, Grouping.ONE, self._device
+        )
 
     def reset(self) -> None:
         """Begins a new signal."""
@@ -93,9 +95,6 @@ class Stream:
 
     def __reduce__(self) -> NoReturn:
         raise TypeError("a Stream cannot be pickled; use stream.save() and streamer.restore()")
-
-
-_only = operator.itemgetter((0, ...))
 
 
 class Streamer(Compiled):
@@ -131,9 +130,9 @@ class Streamer(Compiled):
                     stream._device = CPU
                 return result
         streams, inputs = self._own(streams), [chunks, *others]
-        device, frames = device_of(inputs), engine.read_many(inputs, len(streams))
-        pick = list if isinstance(chunks, (list, tuple)) else _as_it_is
-        result = engine.feed([stream._current() for stream in streams], frames, False, device, pick)
+        device, frames = device_of(inputs), engine.read(inputs, len(streams))
+        grouping = Grouping.LISTED if isinstance(chunks, (list, tuple)) else Grouping.STACKED
+        result = engine.feed([stream._current() for stream in streams], frames, False, grouping, device)
         for stream in streams:
             stream._device = device
         return result
@@ -142,14 +141,14 @@ class Streamer(Compiled):
         """`Stream.flush` for each of them, in one call. Each output is a list."""
         engine, streams = self._engine, self._own(streams)
         states, device = [stream._current() for stream in streams], streams[0]._device if streams else None
-        return engine.feed(states, [engine.no_frames()] * len(states), True, device, list)
+        return engine.feed(states, engine.no_frames(len(states)), True, Grouping.LISTED, device)
 
     def warm_up(self, chunks: Any, *others: Any) -> None:
         """Feeds new streams once. On a GPU it also captures the graphs for any fewer or shorter chunks."""
         engine, streams = self._engine, [self.open() for _ in range(len(chunks))]
         self.feed(streams, chunks, *others)
         if streams and isinstance(engine.backend, PortableStreams):
-            engine.backend.warm_up(engine.read_many([chunks, *others], len(streams)))
+            engine.backend.warm_up(engine.read([chunks, *others], len(streams)).chunks())
 
     def _own(self, streams: Iterable[Stream]) -> list[Stream]:
         if not isinstance(streams, Iterable):
@@ -176,7 +175,3 @@ class Streamer(Compiled):
         """Takes the model's weights again. Streams that are open keep the old ones."""
         super().refresh()
         self._engine = StreamEngine(self._model)
-
-
-def _as_it_is(rows: Any) -> Any:
-    return rows
