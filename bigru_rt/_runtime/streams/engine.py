@@ -29,8 +29,6 @@ def _never(state: object, chunk: object) -> None:
 
 
 class StreamEngine:
-    """`feed_one` and `feed_stacked` are the quick ways. They give None where `feed` is needed."""
-
     def __init__(self, model: CompiledModel) -> None:
         self.model, self.plan = model, model.frame_plan
         found = leaves(model.signature.outputs, "", objects=True)
@@ -41,40 +39,43 @@ class StreamEngine:
 
     def follow_model(self) -> None:
         """Runs where the model is now."""
-        model, timing = self.model, self.plan.timing
+        model, timing, (given, *others) = self.model, self.plan.timing, self.plan.inputs
         engine = model.engine.placement and model.engine.placement.engine
         self.feed_one = self.feed_stacked = _never
         if not isinstance(engine, NativeEngine):
             self.backend = PortableStreams(self.plan, model.engine)
             self._feed = self.backend.feed
             return
-        shapes = self._plain_frames()
+        frame = self._plain_output.frame if self._plain_output else (timing.output_width,)
+        takes_arrays = not others and given.time_axis == 0 and model.signature.inputs[0].is_float
         self.backend = NativeStreams(
-            self.plan, engine, *shapes or ((timing.input_width,), (timing.output_width,))
+            self.plan, engine, given.shape if takes_arrays else (timing.input_width,), frame
         )
         self._feed = LongChunks(self.backend, PortableStreams(self.plan, model.engine, is_exact=True)).feed
-        if shapes:
+        if takes_arrays and all(output.time_axis is not None for output in self._outputs.values()):
             self.feed_one, self.feed_stacked = self.backend.feed_one, self.backend.feed_stacked
 
-    def _plain_frames(self) -> tuple[tuple[int, ...], tuple[int, ...]] | None:
-        """The shapes of a frame in and out, if one float tensor goes each way with its time first."""
-        signature, (given, *others) = self.model.signature, self.plan.inputs
-        if others or given.time_axis or not signature.inputs[0].is_float:
-            return None
-        output = self._outputs[signature.outputs.index] if isinstance(signature.outputs, OutputSpec) else None
-        is_plain = output is not None and output.spec.dtype == "float32" and output.time_axis == 0
-        return (given.shape, output.frame) if output and is_plain else None
+    @cached_property
+    def _plain_output(self) -> StreamOutput | None:
+        """The model's output, if it is one float32 tensor with its time first."""
+        spec = self.model.signature.outputs
+        output = self._outputs[spec.index] if isinstance(spec, OutputSpec) else None
+        return output if output and spec.dtype == "float32" and output.time_axis == 0 else None
 
-    @staticmethod
-    def on_tensor(quick_way: Callable[[Any, Any], np.ndarray | None], streams: Any, chunk: Any) -> Any:
-        if not is_tensor(chunk):
+    def quickly(self, quick_way: Callable[[Any, Any], np.ndarray | None], streams: Any, chunk: Any) -> Any:
+        """The model's outputs from `feed_one` or `feed_stacked`; or None, and nothing has changed."""
+        device = None
+        if type(chunk) is not np.ndarray and is_tensor(chunk):
+            try:
+                chunk, device = chunk.numpy(), CPU
+            except (TypeError, RuntimeError):  # it is on a GPU, needs a gradient, or has no NumPy dtype
+                return None
+        frames = quick_way(streams, chunk)
+        if frames is None:
             return None
-        try:
-            array = chunk.numpy()
-        except (TypeError, RuntimeError):  # it is on a GPU, needs a gradient, or has no NumPy dtype
-            return None
-        result = quick_way(streams, array)
-        return None if result is None else like(result, CPU)
+        if self._plain_output:
+            return frames if device is None else like(frames, device)
+        return self._nest(lambda output: output.arranged(frames, frames.shape[:-1], device))
 
     @cached_property
     def fingerprint(self) -> str:
@@ -113,7 +114,10 @@ class StreamEngine:
         def filled(leaf: Any) -> Any:
             return value_of(self._outputs[leaf.index]) if isinstance(leaf, OutputSpec) else leaf
 
-        return map_nest(self.model.signature.outputs, filled, {}, objects=True)
+        nest = self.model.signature.outputs
+        if type(nest) is tuple and all(type(leaf) is OutputSpec for leaf in nest):  # usual, and much quicker
+            return tuple(map(filled, nest))
+        return map_nest(nest, filled, {}, objects=True)
 
 
 def _error(fault: Fault, streams: int) -> ValueError:

@@ -33,9 +33,9 @@ class StreamOutput:
         self.time_axis = sizes.index(None) if None in sizes else None
         self.frame = tuple(size for size in sizes if size is not None)
 
-    def _arranged(self, values: np.ndarray, leading: tuple[int, ...], device: Any) -> Any:
+    def arranged(self, values: np.ndarray, leading: tuple[int, ...], device: Any) -> Any:
         """The last of the leading axes is time, if the output has any."""
-        array = values[:, self._columns].reshape(*leading, *self.frame)
+        array = values[..., self._columns].reshape(*leading, *self.frame)
         if self.time_axis:
             array = np.moveaxis(array, len(leading) - 1, len(leading) - 1 + self.time_axis)
         return typed(np.asarray(array, order="C"), self.spec, device)
@@ -43,13 +43,13 @@ class StreamOutput:
     def of(self, outputs: Frames, summaries: np.ndarray, grouping: Grouping, device: Any) -> Any:
         values, lengths = outputs
         if self.time_axis is None:
-            rows = self._arranged(summaries, (len(lengths),), device)
+            rows = self.arranged(summaries, (len(lengths),), device)
             if grouping is Grouping.STACKED:
                 return rows
             return rows[0, ...] if grouping is Grouping.ONE else [rows[k, ...] for k in range(len(lengths))]
         if grouping is Grouping.STACKED and len(set(lengths)) == 1:
-            return self._arranged(values, (len(lengths), lengths[0]), device)
-        joined, before = self._arranged(values, (len(values),), device), [slice(None)] * self.time_axis
+            return self.arranged(values, (len(lengths), lengths[0]), device)
+        joined, before = self.arranged(values, (len(values),), device), [slice(None)] * self.time_axis
         if grouping is Grouping.ONE:
             return joined
         bounds = itertools.pairwise(itertools.accumulate(lengths, initial=0))

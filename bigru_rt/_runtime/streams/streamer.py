@@ -7,6 +7,8 @@ import sys
 from collections.abc import Iterable
 from typing import Any, NoReturn, Self
 
+import numpy as np
+
 from ..._files import stream_file
 from ..arrays import CPU, device_of
 from ..compiled import Compiled
@@ -46,13 +48,9 @@ class Stream:
     def feed(self, chunk: Any, *others: Any) -> Any:
         """Takes the next frames of each input, and returns the frames of output that they complete."""
         engine = self._engine
-        if not others:
-            if (result := engine.feed_one(self._state, chunk)) is not None:
-                self._device = None
-                return result
-            if (result := engine.on_tensor(engine.feed_one, self._state, chunk)) is not None:
-                self._device = CPU
-                return result
+        if not others and (result := engine.quickly(engine.feed_one, self._state, chunk)) is not None:
+            self._device = None if type(chunk) is np.ndarray else CPU
+            return result
         device, frames = device_of([chunk, *others]), engine.read([[x] for x in (chunk, *others)], 1)
         result = engine.feed([self._current()], frames, False, Grouping.ONE, device)
         self._device = device
@@ -122,13 +120,11 @@ class Streamer(Compiled):
     def feed(self, streams: Iterable[Stream], chunks: Any, *others: Any) -> Any:
         """Advances the streams together. Each input is [streams, time, ...], or a list of any lengths."""
         engine = self._engine
-        if not others:
-            if (result := engine.feed_stacked(streams, chunks)) is not None:
-                return result
-            if (result := engine.on_tensor(engine.feed_stacked, streams, chunks)) is not None:
+        if not others and (result := engine.quickly(engine.feed_stacked, streams, chunks)) is not None:
+            if type(chunks) is not np.ndarray:
                 for stream in streams:
                     stream._device = CPU
-                return result
+            return result
         streams, inputs = self._own(streams), [chunks, *others]
         device, frames = device_of(inputs), engine.read(inputs, len(streams))
         grouping = Grouping.LISTED if isinstance(chunks, (list, tuple)) else Grouping.STACKED
