@@ -37,4 +37,6 @@ frames = numpy.random.default_rng(0).random((50, 16), numpy.float32)
 from_c = subprocess.check_output(["examples/live_stream", "denoiser.bigru"], input=frames.tobytes())
 assert from_c == bigru_rt.load("denoiser.bigru").open().feed(frames).tobytes()
 PYTHON
-echo "the C examples run against a library of $(stat --dereference --format=%s "$prefix/lib/libbigru.so") bytes"
+bytes=$(stat --dereference --format=%s "$prefix/lib/libbigru.so")
+echo "the C examples run against a library of $bytes bytes"
+((bytes < 3000000))
