@@ -306,6 +306,11 @@ np.save("result.npy", np.concatenate([head, streamer.restore("stream").feed(sign
     assert_close(np.load(tmp_path / "result.npy"), WANTED[0])
 
 
+def test_warming_up_changes_no_result(streamer):
+    streamer.warm_up([SIGNALS[0], SIGNALS[1, :4]])
+    assert_close(streamer.open().feed(SIGNALS[0]), WANTED[0])
+
+
 def test_explain_names_the_work_and_the_delay():
     text = compiled(made(CASES["look-ahead"].make)).explain()
     assert "fused GRU step" in text and "Delay: 2 frame(s)" in text
