@@ -40,6 +40,7 @@ class Growth(NamedTuple):
     first: Node
     items: tuple[Node, ...]
     axis: int
+    site: Hashable  # of the `cat`
 
 
 @dataclass(eq=False)
@@ -222,7 +223,8 @@ class Aliases:
         axis %= last.rank
         growth = before.cell.growth if before.lens.op == "hole" else None
         if growth is None or growth.axis != axis:
-            growth = Growth(self.read(old) if old.numel() else build.narrow(last, axis, 0, 0), (), axis)
+            first = self.read(old) if old.numel() else build.narrow(last, axis, 0, 0)
+            growth = Growth(first, (), axis, self._trace.site)
         cell.growth = growth._replace(items=(*growth.items, last))
         # As a write, so that the next turn reads the item itself.
         hole, size = self.of(result).lens, last.shape[axis]
@@ -236,12 +238,20 @@ class Aliases:
             return alias
         cell.known_loops = len(loops.lengths)
         if (growth := cell.growth) is not None:
-            is_whole = alias.lens.op == "hole" and len(growth.items) in loops.counts()
-            items = loops.joined(growth.items, growth.axis, trace.interned) if is_whole else None
-            return self._regrown(tensor, build.concat([growth.first, items], growth.axis)) if items else alias
+            grown = self._grown(growth) if alias.lens.op == "hole" else None
+            return alias if grown is None else self._regrown(tensor, grown)
         if not cell.is_rolled and (rolled := self._filled_by_loop(cell.writes)) is not None:
             cell.node, cell.is_rolled = rolled, True
         return alias
+
+    def _grown(self, growth: Growth) -> Node | None:
+        trace, (first, items, axis, site) = self._trace, growth
+        if len(items) in trace.loops.counts():
+            joined = trace.loops.joined(items, axis, trace.interned)
+            return joined and build.concat([first, joined], axis)
+        # The first turn may have begun the tensor, as in `x = item if x is None else cat([x, item])`.
+        has_ended = len(items) + 1 in trace.loops.counts() and trace.site != site
+        return trace.loops.joined([first, *items], axis, trace.interned) if has_ended else None
 
     def _regrown(self, tensor: Tensor, node: Node) -> Alias:
         cell = self.of(tensor).cell

@@ -33,6 +33,7 @@ _PINS = (" as a plain ", "a Python loop over a length", "a size that the plan ne
 class Branch:
     plan: Plan  # with guards against the sizes that verification has excluded
     pair: Pair
+    number: int  # among the plans that were recorded from that pair
     findings: Findings
     make: Callable[[Plan], Engine]
 
@@ -69,10 +70,10 @@ class BranchSearch:
         self._prober, self._avoid = prober, avoid
         self._recordings_left = _MOST_RECORDINGS
 
-    def _edges(self, model: UserModel, branches: list[Branch]) -> list[tuple[Probe, str]]:
-        """Rows that the model accepts, on the far side of the last plan's guards, which no plan takes."""
+    def _edges(self, model: UserModel, latest: Branch, branches: list[Branch]) -> list[tuple[Probe, str]]:
+        """Rows that the model accepts, on the far side of the latest plan's guards, which no plan takes."""
         prober, found = self._prober, []
-        sizes = edges(branches[-1].plan, prober.example_sizes, prober.holds_lengths)
+        sizes = edges(latest.plan, prober.example_sizes, prober.holds_lengths)
         trials = [(each, False, reason) for each, reason in sizes.items()]
         if prober.holds_lengths:  # with padding, and a length that is still beyond the edge
             trials += [(tuple(n * 3 // 2 for n in each), True, reason) for each, reason in sizes.items()]
@@ -101,30 +102,31 @@ class BranchSearch:
     def complete(
         self,
         model: UserModel,
-        first: Branch,
+        recorded: list[Branch],
         probes: list[Probe],
-        record: Callable[[Pair, list[Probe]], Branch],
+        record: Callable[[Pair, list[Probe]], list[Branch]],
     ) -> list[Branch]:
-        """`record` verifies its plan on the rows that it is given. `first` was verified on `probes`."""
-        branches, failures = [first], Counter[str]()
+        """`record` verifies its plans on the rows that it is given, as it has verified these on `probes`."""
+        first, branches, failures = recorded[0], [*recorded], Counter[str]()
         in_steps = {guard["reason"] for step in first.plan.steps for guard in step.guards}
         waiting = [
             (probe, reason)
-            for probe, reason in first.findings.tripped
+            for probe, reason in untaken(branches)
             if reason not in in_steps
             and (min(probe.sizes, default=FEWEST_TURNS) < FEWEST_TURNS or not any(x in reason for x in _PINS))
         ]
-        waiting += self._edges(model, branches)
+        waiting += self._edges(model, first, branches)
         while self._recordings_left and (waiting := [x for x in waiting if failures[x[1]] < _MOST_FAILURES]):
             self._recordings_left -= 1
-            reason, branch = waiting[0][1], None
+            reason, found = waiting[0][1], []
             pair = self._pair([probe for probe, other in waiting if other == reason])
             trials = {id(probe.row): probe for probe in (pair[0], *probes, *(x for x, _ in waiting))}
             with contextlib.suppress(Exception):
-                branch = record(pair, [*trials.values()])
-            if branch and branch.has_passed(pair[0]) and _may_stand_in(branch.plan, first.plan):
-                branches.append(branch)
-                waiting = [x for x in waiting if not branch.has_passed(x[0])] + self._edges(model, branches)
+                found = [x for x in record(pair, [*trials.values()]) if _may_stand_in(x.plan, first.plan)]
+            if any(branch.has_passed(pair[0]) for branch in found):
+                branches += found
+                waiting = [x for x in waiting if not any(branch.has_passed(x[0]) for branch in found)]
+                waiting += self._edges(model, found[0], branches)
             else:
                 failures[reason] += 1
                 waiting = [x for x in waiting if x[0] is not pair[0]]

@@ -99,7 +99,16 @@ def searched(frame: FrameType) -> Any:
         return None
 
 
+def _last_two(frame: FrameType) -> list[str]:
+    return [each.opname for each in _instructions(frame.f_code) if each.offset <= frame.f_lasti][-2:]
+
+
 def is_unpacking(frame: FrameType) -> bool:
     """Whether the frame is working out `*items`, which asks for a length only to reserve room."""
-    current = [each for each in _instructions(frame.f_code) if each.offset <= frame.f_lasti][-1]
-    return current.opname in ("LIST_EXTEND", "UNPACK_EX")
+    return _last_two(frame)[-1] in ("LIST_EXTEND", "UNPACK_EX")
+
+
+def is_slicing(frame: FrameType) -> bool:
+    """Whether the frame is working out `items[a:b]`."""
+    names = _last_two(frame)
+    return names[-1] == "BINARY_SLICE" or names == ["BUILD_SLICE", "BINARY_SUBSCR"]

@@ -35,6 +35,7 @@ _RECORDED_STEPS = 7
 
 class _Recorded(NamedTuple):
     pair: Pair
+    number: int
     findings: Findings
     operations: list[tuple[str, Shape]]
 
@@ -98,8 +99,8 @@ def _sizes_to_avoid(model: UserModel, row: Row) -> set[int]:
 
 def _recorded(
     model: UserModel, signature: Signature, probes: Pair, seed: int, make: MakeEngine
-) -> tuple[Plan, Signature]:
-    """The plan, and the signature with any EOS that a loop stops at. The second probe is for loops."""
+) -> tuple[list[Plan], Signature]:
+    """The plan, or two for a loop that may not stop; and the signature with any EOS that a loop stops at."""
     tokens = _token_source(signature, seed)(_RECORDED_STEPS)
 
     def agrees(plan: Plan, probe: Probe) -> bool:
@@ -110,10 +111,11 @@ def _recorded(
     def record(probe: Probe, stop: Stop | None) -> tuple[Plan, Trace]:
         return model.record(probe.row, signature, probe.sizes, tokens, stop)
 
-    plan = Recordings(record, lambda probe: model.run(probe.row, tokens[:1]), agrees, *probes).general_plan()
+    recordings = Recordings(record, lambda probe: model.run(probe.row, tokens[:1]), agrees, *probes)
+    plans = [plan for plan, _ in recordings.general()]
     if isinstance(model, OwnLoop):
         signature = replace(signature, eos_ids=tuple(dict.fromkeys((*signature.eos_ids, *model.stops))))
-    return plan, signature
+    return plans, signature
 
 
 def _lengths(findings: Findings) -> set[tuple[int, ...]]:
@@ -152,17 +154,22 @@ class _Attempts:
     def _attempt(self, model: UserModel, probe: Probe, seed: int) -> Captured:
         signature, form = self.signature, model.result_form(self._rows[0])
 
-        def record(pair: Pair, probes: list[Probe]) -> Branch:
+        def record(pair: Pair, probes: list[Probe]) -> list[Branch]:
             nonlocal signature
             if model.result_form(pair[0].row) != form:
                 raise Unsupported("more than the tensors of its result depends on the input")
-            plan, signature = _recorded(model, signature, pair, seed, self._make)
-            findings = verify(model, self._make(optimise(plan)), probes, _token_source(signature, seed))
-            return Branch(with_guards(plan, findings.excluded), pair, findings, self._make)
+            plans, signature = _recorded(model, signature, pair, seed, self._make)
+            branches = []
+            for number, plan in enumerate(plans):
+                findings = verify(model, self._make(optimise(plan)), probes, _token_source(signature, seed))
+                branches.append(
+                    Branch(with_guards(plan, findings.excluded), pair, number, findings, self._make)
+                )
+            return branches
 
         probes = self.prober.for_verifying(LONG)
         first = record((probe, self.prober.unlike(probe, self._avoid)), probes)
-        tripped, lengths = first.findings.tripped, _lengths(first.findings)
+        tripped, lengths = untaken(first), {sizes for each in first for sizes in _lengths(each.findings)}
         if not lengths or (len(lengths) == 1 and any(p.sizes not in lengths for p, _ in tripped)):
             raise Unsupported(tripped[0][1] if tripped else "the model accepts no probe")
         branches = self._search.complete(model, first, probes, record)
@@ -173,7 +180,7 @@ class _Attempts:
             return taken if len(_lengths(branch.findings)) > 1 else 0
 
         branches.sort(key=example_rows, reverse=True)  # the first plan is the quickest to reach
-        recorded = tuple(_Recorded(x.pair, x.findings, _operations(x.plan)) for x in branches)
+        recorded = tuple(_Recorded(x.pair, x.number, x.findings, _operations(x.plan)) for x in branches)
         return _accepted(model, [x.plan for x in branches], Precedent(recorded, seed, signature, (*reasons,)))
 
     def best(self, model: UserModel) -> Captured | None:
@@ -199,9 +206,9 @@ class _Attempts:
 def _again(model: UserModel, precedent: Precedent, make: MakeEngine) -> Captured | None:
     """The model with new weights, if each plan records as it did before and still agrees on one row."""
     plans, tokens = [], _token_source(precedent.signature, precedent.seed)
-    for pair, findings, operations in precedent.plans:
+    for pair, number, findings, operations in precedent.plans:
         try:
-            plan, _ = _recorded(model, precedent.signature, pair, precedent.seed, make)
+            plan = _recorded(model, precedent.signature, pair, precedent.seed, make)[0][number]
             plans.append(plan := with_guards(plan, findings.excluded))
             if _operations(plan) != operations:
                 return None

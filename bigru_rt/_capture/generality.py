@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import contextlib
+import itertools
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
 
 import numpy as np
 
+from .._plan import build, ops
 from .._plan.graph import Node, Plan
 from .._plan.interning import signature
 from .._plan.simplify import simplify
@@ -16,6 +18,7 @@ from .stops import MOST_TURNS, Steering, find_stop, most_turns, stopping_at, wit
 from .trace import AT_ONCE, RUNS_OUT, Repeat, Stop, Trace
 
 Recording = tuple[Plan, Trace]
+_CONFUSABLE = 3  # a list may have that many more items than another loop has turns
 
 
 def _same_node(a: Node, b: Node) -> bool:
@@ -43,6 +46,17 @@ def _without(plan: Plan, repeats: Iterable[Repeat]) -> Plan:
     return simplify(replace(plan, effects=tuple(x for x in plan.effects if key(x) not in dropped)))
 
 
+def _coincidences(loops: list[tuple[Repeat, Repeat]]) -> Iterator[Node]:
+    """Guards on the loops whose turns were as close in both recordings, so that they were not told apart."""
+    for (a, later_a), (b, later_b) in itertools.combinations(loops, 2):
+        gap = a.value - b.value
+        if abs(gap) <= _CONFUSABLE and gap == later_a.value - later_b.value and a.turns - b.turns != gap:
+            is_same = build.apply("eq", ops.size(a.turns - b.turns), gap)
+            yield ops.guard(
+                is_same, b.guard["reason"].replace("a Python loop over a length", "a loop as long as another")
+            )
+
+
 def _unguarded(plan: Plan, *reasons: str) -> Plan:
     kept = (x for x in plan.effects if not x.attrs.get("reason", "").startswith(reasons))
     return replace(plan, effects=tuple(kept))
@@ -67,7 +81,10 @@ class Recordings:
         varied = [n for n in varied if trace.loops.was_rolled(trace.repeats[n].value)]
         general = _without(plan, (trace.repeats[n] for n in varied))
         is_same = _same_plan(general, _without(second, (again.repeats[n] for n in varied)))
-        return (general, trace) if is_same else None
+        if not is_same:
+            return None
+        guards = _coincidences([(trace.repeats[n], again.repeats[n]) for n in varied])
+        return replace(general, effects=(*general.effects, *guards)), trace
 
     def _ends_alike(self, plan: Plan, stop: Stop, turns: int | None) -> bool:
         with Steering(stop.place, stop.goes_on, turns):
@@ -106,6 +123,3 @@ class Recordings:
             with contextlib.suppress(Exception):
                 general = self._common(first, None) if trace.repeats else None
             yield general or (simplify(plan), trace)
-
-    def general_plan(self) -> Plan:
-        return next(self.general())[0]

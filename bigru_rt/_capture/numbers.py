@@ -232,6 +232,10 @@ class Traced:
         return self.value
 
     def __index__(self) -> int:
+        trace = self.trace
+        if is_traced(self) and trace.has_loops and not trace.phase and bytecode.is_slicing(user_frame()):
+            trace.repeat(trace.dim(self.source, least=0))  # type: ignore[arg-type]  # some turns of a loop
+            return operator.index(self.value)
         return operator.index(self.escaped())
 
     def __int__(self) -> int:

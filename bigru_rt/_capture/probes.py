@@ -26,7 +26,16 @@ class Probe(NamedTuple):
 
 
 def _resized(tensor: Tensor, axis: int, size: int) -> Tensor:
-    return tensor.index_select(axis, torch.arange(size, device=tensor.device) % tensor.shape[axis])
+    """Repeats it; ids and masks without their padding, which a model may expect only at the end."""
+    period = tensor.shape[axis]
+    if not tensor.is_floating_point() and size != period and tensor.any():
+        period = int(tensor.nonzero()[:, axis].max()) + 1
+    return tensor.index_select(axis, torch.arange(size, device=tensor.device) % period)
+
+
+def _orders(sizes: Sequence[int]) -> list[tuple[int, ...]]:
+    """An input may have to be no longer than another, or just as long."""
+    return [*dict.fromkeys([tuple(sizes), tuple(reversed(sizes)), (max(sizes, default=0),) * len(sizes)])]
 
 
 def _is_integer(tensor: Tensor) -> bool:
@@ -199,9 +208,8 @@ class Prober:
             for size in self.example_sizes:
                 near = sorted((n for n in clear if n not in sizes), key=lambda n: abs(n - max(size, 11)))
                 sizes.append(near[min(skip, len(near) - 1)])
-            probe = self.at(sizes, shorten=skip != 1)
-            if self.accepts(probe.row):
-                yield probe
+            probes = (self.at(each, shorten=skip != 1) for each in _orders(sizes))
+            yield from itertools.islice((probe for probe in probes if self.accepts(probe.row)), 1)
         yield Probe(self._base, self.example_sizes)
 
     def unlike(self, probe: Probe, avoid: set[int]) -> Probe:
@@ -210,12 +218,12 @@ class Prober:
         for size in probe.sizes:
             sizes.append(next(n for n in itertools.count(size + 3) if n not in taken))
             taken.add(sizes[-1])
-        for shorten in (True, False):
-            row = list(self.at(sizes, shorten).row)
+        for each, shorten in itertools.product(_orders(sizes), (True, False)):
+            row = list(self.at(each, shorten).row)
             for k in self._lengths:
                 row[k] = row[k] - 1 if row[k].equal(probe.row[k]) and int(row[k]) > 1 else row[k]
             if self.accepts(tuple(row)):
-                return Probe(tuple(row), tuple(sizes))
+                return Probe(tuple(row), each)
         return probe
 
     def _scrambled(self, probe: Probe, change: Callable[[int, Tensor], Tensor]) -> Probe:
@@ -250,6 +258,8 @@ class Prober:
         probes += [
             self._scrambled(middling, change) for change in (self._random, self._padded) if middling.row
         ]
+        if count and any(not x.is_floating_point() for x in self._base):  # a mask or padding may bound a loop
+            probes.append(self._scrambled(self.at([2 * n + 9 for n in usual]), self._padded))
         for size in sorted({LONG, longest}) if count else ():
             probes.append(self.at((size,) * count)._replace(is_ordinary=False))
         return probes

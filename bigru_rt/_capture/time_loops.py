@@ -26,6 +26,8 @@ Run = tuple[Node, ...]  # the same value in consecutive turns, from the first; t
 FEWEST_TURNS = 5
 _FEWEST_SAMPLES = 3
 _EXTRAS = (0, 1, -1, 2)  # items in a list, beyond one for each turn
+_MOST_GIVEN = 32  # items in a list before its loop begins
+_MOST_BACKTRACKS = 2000  # in one recording
 _MOST_CALLS_A_TURN = 8  # from one place in the code, as in an inner loop over layers
 _SMOOTH = ("add", "sub", "mul", "div", "pow", "exp", "sqrt", "log")  # so float32 will do for them
 
@@ -42,8 +44,13 @@ def _is_whole(number: Number) -> bool:
     return isinstance(number, (int, Size)) or (isinstance(number, float) and number.is_integer())
 
 
+def _are_alike(run: Run) -> bool:
+    is_one_kind = len({(signature(node), len(node.inputs)) for node in run}) == 1
+    return is_one_kind and bool(run[0].inputs) and not run[0].loops
+
+
 def _require_alike(run: Run) -> None:
-    if len({(signature(node), len(node.inputs)) for node in run}) > 1 or not run[0].inputs or run[0].loops:
+    if not _are_alike(run):
         raise _Uneven
 
 
@@ -65,7 +72,7 @@ class TimeLoops:
         self.rolled: list[Node] = []  # the turns' own nodes, which the plan no longer reads
         self.sequences: set[Node] = set()  # what it reads in their place
         self._counts_rolled: set[int] = set()
-        self._value = value
+        self._value, self._backtracks = value, 0
         self._stopped_at: int | None = None
         self._unfinished: list[Run] = []  # what a loop with a stop has stacked
         self._stacked: dict[Run, tuple[Run, Node]] = {}  # by a run's first two nodes
@@ -76,6 +83,12 @@ class TimeLoops:
 
     def note(self, site: Hashable, node: Node) -> None:
         self._made[site].append(node)
+
+    def backtrack(self) -> None:
+        """The search for a body could take exponential time to find that there is none."""
+        self._backtracks += 1
+        if self._backtracks > _MOST_BACKTRACKS:
+            raise _Uneven
 
     def length_of(self, count: int) -> Dim | None:
         """The size that a list of this many turns has. It may hold a first or last item besides."""
@@ -111,6 +124,15 @@ class TimeLoops:
             return None
         turns = build.move(build.reshape(turns, (turns.shape[0], *shape)), 0, axis)
         return build.reshape(turns, (*shape[:axis], turns.shape[axis] * shape[axis], *shape[axis + 1 :]))
+
+    def with_end_joined(
+        self, parts: Sequence[Node], axis: int, interned: Callable[[Node], Node]
+    ) -> Sequence[Node]:
+        """The parts, with the last ones as one if a loop has added them to a list that it was given."""
+        for count in (n for n in self.counts() if n < len(parts) < n + _MOST_GIVEN):
+            if (end := self.joined(parts[-count:], axis, interned)) is not None:
+                return [*parts[:-count], end]
+        return parts
 
     def final_states(self, interned: Callable[[Node], Node]) -> Callable[[Node], Node | None]:
         """A function that gives the last value of a recurrence as the end of its loop."""
@@ -320,10 +342,13 @@ class Body:
                 return ops.rebuild(run[-1], [self.value(x) for x in zip(*(node.inputs for node in run))])
             except _Uneven:  # the first is from before the loop
                 self.values, self._states, self._open = values, states, opened
-        _require_alike(run[1:])
-        if run[0] is self._first:
+                self._loops.backtrack()
+        # A value that is read several turns later passes through as many states.
+        lags = range(1, max(len(run) - _FEWEST_SAMPLES, 2))
+        if run[0] is self._first or not any(_are_alike(run[lag:]) for lag in lags):
             raise _Uneven
-        if (initial := _viewed(run[0], like=run[1])) is not None and run[1].inputs != run[2].inputs:
+        is_moved = len(run) > 2 and _are_alike(run[1:]) and run[1].inputs != run[2].inputs
+        if is_moved and (initial := _viewed(run[0], like=run[1])) is not None:
             state = self.value((initial, *(node.inputs[0] for node in run[1:])))
             return ops.rebuild(run[1], [state])
         self._states.append((ops.carried(self.position, run[0], len(self._states)), run))

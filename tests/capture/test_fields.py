@@ -13,7 +13,6 @@ from bigru_rt._capture.noise import KeyedNoise
 from bigru_rt._plan.ops.noise import noise_keys
 
 SEED = 7
-NOT_ROLLED = ("Turing", "Smoothed", "Decay", "MaskedViterbi", "ViterbiTag", "ConcatPooling")
 
 
 def own_result(model, inputs):
@@ -23,7 +22,7 @@ def own_result(model, inputs):
         return model(*(x.clone() for x in inputs)), noise.has_drawn
 
 
-@pytest.mark.parametrize("kind", [kind for kind in MODELS if not kind.__name__.startswith(NOT_ROLLED)])
+@pytest.mark.parametrize("kind", MODELS)
 def test_a_loaded_model_gives_its_own_result(kind, tmp_path):
     torch.manual_seed(0)
     model = lively(kind(), gain=1.5)

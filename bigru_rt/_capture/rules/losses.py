@@ -9,7 +9,7 @@ from typing import Any
 from ..._plan import build
 from ..._plan.graph import Node
 from ..trace import Unsupported
-from .arithmetic import softplus
+from .arithmetic import power, softplus
 from .indexing import gather
 from .reductions import mean, reduce, softmax
 from .registry import apply, rule
@@ -52,6 +52,10 @@ def _huber(a: Node, b: Node, delta: float = 1) -> Node:
     return apply("mul", near, apply("sub", gap, apply("mul", near, 0.5)))
 
 
+def _smooth_distance(a: Node, b: Node, beta: float = 1) -> Node:
+    return apply("div", _huber(a, b, beta), beta) if beta else _distance(a, b)
+
+
 def _binary_cross_entropy(chance: Node, target: Node) -> Node:
     """PyTorch keeps each logarithm above -100."""
     yes, no = (apply("max", x, -100) for x in (apply("log", chance), apply("log1p", apply("neg", chance))))
@@ -64,15 +68,11 @@ def _divergence(log_chance: Node, target: Node, log_target: bool = False) -> Nod
     return apply("sub", times_log(target, apply("log", target)), apply("mul", target, log_chance))
 
 
-def _smooth_l1(a: Node, b: Node, beta: float = 1) -> Node:
-    return apply("div", _huber(a, b, beta), beta) if beta else _distance(a, b)
-
-
 _POINTWISE: dict[str, Callable[..., Node]] = {
     "l1_loss": _distance,
-    "mse_loss": lambda a, b: apply("mul", *[apply("sub", a, b)] * 2),
+    "mse_loss": lambda a, b: power(apply("sub", a, b), 2),
     "huber_loss": _huber,
-    "smooth_l1_loss": _smooth_l1,
+    "smooth_l1_loss": _smooth_distance,
     "binary_cross_entropy": _binary_cross_entropy,
     "binary_cross_entropy_with_logits": lambda a, b: apply(
         "add", apply("mul", apply("sub", 1, b), a), softplus(apply("neg", a))

@@ -117,6 +117,7 @@ def concat(tensors: Sequence[Node], dim: int = 0) -> Node:
     dim %= parts[0].rank
     if (rolled := trace().loops.joined(parts, dim, trace().interned)) is not None:
         return rolled
+    parts = [*trace().loops.with_end_joined(parts, dim, trace().interned)]
     shape = build.common_shape(x.shape for x in parts)
     return build.concat([expand(x, (*shape[:dim], x.shape[dim], *shape[dim + 1 :])) for x in parts], dim)
 

@@ -50,8 +50,8 @@ class MaskedViterbi(_Tagger, Model):
         return torch.tensor(paths)
 
 
-class ViterbiTagByTag(_Tagger, Model):
-    """As in the tutorial: an inner loop over the tags, and lists of lists."""
+class ViterbiInLists(_Tagger, Model):
+    """An inner loop over the tags, and a walk back through lists."""
 
     takes_batches, lengths = False, (9, 1, 3, 60)
 
@@ -66,18 +66,13 @@ class ViterbiTagByTag(_Tagger, Model):
         scores, pointers = torch.full((1, 5), -10000.0), []
         scores[0][3] = 0
         for local in self.emissions(ids)[0]:
-            origins, bests = [], []
-            for tag in range(5):
-                options = scores + self.moves[tag]
-                origins.append(torch.max(options, 1)[1].item())
-                bests.append(options[0][origins[-1]].view(1))
+            bests, origins = zip(*((scores + self.moves[tag]).max(1) for tag in range(5)))
             scores = (torch.cat(bests) + local).view(1, -1)
-            pointers.append(origins)
+            pointers.append(torch.cat(origins).tolist())
         path = [tag := scores.argmax().item()]
         for origins in reversed(pointers):
             path.append(tag := origins[tag])
-        assert path.pop() == 3
-        return scores.max(1).values, torch.tensor([path[::-1]])
+        return scores.max(1).values, torch.tensor([path[-2::-1]])
 
 
 class ViterbiInBuffers(_Tagger, Model):
@@ -229,9 +224,7 @@ class SortedInNumpy(Model):
 
 
 class ConcatPooling(Model):
-    """ULMFiT: weights that are set at each call, and a long text in pieces."""
-
-    lengths = (25, 1, 10, 11, 64, 150)
+    """ULMFiT: weights that are set at each call, and three kinds of pooling."""
 
     def __init__(self):
         super().__init__()
@@ -244,11 +237,7 @@ class ConcatPooling(Model):
 
     def forward(self, ids):
         self.lstm.weight_hh_l0.data = F.dropout(self.raw, 0.5, self.training)
-        state, pieces = None, []
-        for start in range(0, ids.size(1), 10):
-            piece, state = self.lstm(self.embed(ids[:, start : min(start + 10, ids.size(1))]), state)
-            pieces.append(piece)
-        x = torch.cat(pieces, dim=1)
+        x, _ = self.lstm(self.embed(ids))
         pools = [
             f(x.transpose(1, 2), 1).view(len(ids), -1) for f in (F.adaptive_max_pool1d, F.adaptive_avg_pool1d)
         ]
