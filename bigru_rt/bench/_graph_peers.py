@@ -89,14 +89,14 @@ def _onnxruntime_loader(threads: int) -> Callable[[Path], Graph]:
     return load
 
 
-def _openvino_loader(threads: int) -> Callable[[Path], Graph]:
+def _openvino_loader(threads: int, precision: str = "f32") -> Callable[[Path], Graph]:
     sys.modules["openvino_telemetry"] = None  # type: ignore[assignment]  # without it, OpenVINO reports nothing
     import openvino
 
     settings = {
         "PERFORMANCE_HINT": "LATENCY",
         "INFERENCE_NUM_THREADS": threads,
-        "INFERENCE_PRECISION_HINT": "f32",  # it would choose bfloat16 where the processor has it
+        "INFERENCE_PRECISION_HINT": precision,  # its default is bfloat16 where the processor has it
         "ENABLE_CPU_PINNING": False,  # pinning would also bind the thread that times the other engines
     }
     core = openvino.Core()
@@ -118,5 +118,5 @@ def open_onnxruntime(graphs: Graphs | LoopGraphs, threads: int) -> Runner:
     return LoopRunner(graphs, load) if isinstance(graphs, LoopGraphs) else GraphRunner(graphs, load)
 
 
-def open_openvino(graphs: Graphs, threads: int) -> GraphRunner:
-    return GraphRunner(graphs, _openvino_loader(threads))
+def open_openvino(graphs: Graphs, threads: int, precision: str = "f32") -> GraphRunner:
+    return GraphRunner(graphs, _openvino_loader(threads, precision))

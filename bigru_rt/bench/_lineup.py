@@ -17,6 +17,8 @@ from ._options import Options
 from ._results import Case, Result
 from ._subject import Subject
 
+_REDUCED_PEERS = {"onnxruntime-int8": ("onnxruntime", "int8"), "openvino-bf16": ("openvino", "bfloat16_dot")}
+
 
 @dataclass
 class Entrant:
@@ -70,7 +72,7 @@ def peers(subject: Subject, options: Options, job: Job, case: Case, folder: Path
         if peer == "pytorch":
             yield from _eager(subject, options, job)
         elif "cpu" in options.device and (job.new_tokens or peer != "onnxruntime-loop"):
-            engine, precision = peer.removesuffix("-int8"), "int8" if peer.endswith("-int8") else "float32"
+            engine, precision = _REDUCED_PEERS.get(peer, (peer, "float32"))
             try:
                 if peer == "onnxruntime-loop":
                     from ._loop_export import export_loop  # it imports onnx
@@ -81,7 +83,9 @@ def peers(subject: Subject, options: Options, job: Job, case: Case, folder: Path
             except Exception as error:
                 case.results.append(Result(engine, precision, "cpu", None, f"cannot export: {brief(error)}"))
                 continue
-            load = open_openvino if engine == "openvino" else open_onnxruntime
+            load: Callable[..., Runner] = open_onnxruntime
+            if engine == "openvino":
+                load = functools.partial(open_openvino, precision="f32" if precision == "float32" else "bf16")
             for threads in options.threads:
                 yield Entrant(
                     Result(engine, precision, "cpu", threads), functools.partial(load, graphs, threads)

@@ -22,6 +22,7 @@ PEER_NEEDS = {
     "onnxruntime-loop": ("onnxruntime", "onnx"),
     "openvino": ("openvino", "onnx"),
     "onnxruntime-int8": ("onnxruntime", "onnx"),
+    "openvino-bf16": ("openvino", "onnx"),
 }
 _USUAL_PEERS = ("pytorch", "onnxruntime", "onnxruntime-loop", "openvino")
 _QUICK_SHAPES = ("g2p", "small", "embed")

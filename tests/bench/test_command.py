@@ -65,6 +65,16 @@ def test_every_peer_runs_a_users_model(bench, factories, factory):
     assert 0 < check["relative_error"] < 0.1 if factory == "encoder" else check["token_agreement"] > 0.5
 
 
+@needs("onnx", "openvino")
+def test_bfloat16_dot_is_compared_with_openvino_in_bfloat16(bench, factories):
+    peers = "openvino", "openvino-bf16"
+    status, report, _, _ = bench(
+        f"{factories}:encoder", "--peers", *peers, "--precision", "bfloat16_dot", "--json"
+    )
+    (case,) = report["cases"]
+    assert status == 0 and case["speedups"][0]["over"] == "openvino bfloat16_dot"
+
+
 @needs("onnx", "onnxruntime")
 def test_a_peer_that_cannot_export_is_reported(bench, factories):
     status, report, out, _ = bench(f"{factories}:unexportable", "--peers", "onnxruntime", "pytorch", "--json")
