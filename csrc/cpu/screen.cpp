@@ -29,7 +29,7 @@ void Screen::hold(const float* weight, Format format, bool copies) {
             depth_,
             pitch,
             centred_.matrix().panels,
-            centred_.matrix().vectors};
+            centred_.matrix().padding};
   if (!rounds && !copies) return;
   copy_.reserve(width_ * pitch, 0, kWorthHugePages);
   dense_.words = copy_.data();

@@ -15,7 +15,7 @@ constexpr Index kLongProduct = 1 << 21;
 constexpr Index work_of(Index rows, Index weights) { return weights * (rows + 2) / 3; }
 
 inline Index weight_count(const Matrix& m, const Kernels& kernels) {
-  return m.vectors * kernels.lanes * (m.depth + 1);
+  return (3 * m.panels - m.padding) * kernels.lanes * (m.depth + 1);
 }
 
 inline Index byte_count(const Matrix& m, const Kernels& kernels) {

@@ -91,8 +91,9 @@ Packed::Packed(const Kernels& kernels, Shape shape, Format format, bool finite)
   m.width = shape.width;
   m.depth = shape.depth;
   m.groups = ceil_div(m.depth, m.format == Format::Float32 ? 1 : m.format == Format::Int8 ? 4 : 2);
-  m.vectors = gates_ * ceil_div(m.width, kernels.lanes);
-  m.panels = ceil_div(m.vectors, 3);
+  const Index vectors = gates_ * ceil_div(m.width, kernels.lanes);
+  m.panels = ceil_div(vectors, 3);
+  m.padding = 3 * m.panels - vectors;
   if (m.format != Format::Int8) return;
   m.groups = round_up(m.groups, kernels.int8_groups);
   scales_.reserve(m.panels * 3 * kernels.lanes);

@@ -63,13 +63,14 @@ inline void gather(const Filter& filter, const float* corner, float* out) {
   }
 }
 
-// Float32 tiles read the windows where they lie. The other formats, and a few windows, take a copy.
+// Tiles read the windows where they lie. Inputs that are rounded, and a few windows, take a copy.
 void convolve(const Filter& filter, const Patch& patch) {
   const Matrix& m = *filter.weight;
   Factor x[kMaxWindows];
   const Index windows = list_windows(filter, patch, x), level = patch.count * filter.pool_width;
   const bool narrow = is_narrow(m, filter.channels);
-  const bool in_place = narrow || (m.format == Format::Float32 && windows >= kTileRows);
+  const bool in_place =
+      narrow || ((m.format == Format::Float32 || m.format == Format::Bfloat16) && windows >= kTileRows);
   float* window = static_cast<float*>(patch.scratch);
   char* scratch = static_cast<char*>(patch.scratch) + word_stride(m.depth);
   for (Index i = 0; !in_place && i < windows; ++i) {

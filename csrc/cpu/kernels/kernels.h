@@ -39,7 +39,7 @@ struct Matrix {
   Index depth = 0;                // inputs
   Index groups = 0;
   Index panels = 0;
-  Index vectors = 0;  // that are not padding
+  Index padding = 0;  // vectors at the end of the last panel that hold no outputs
   bool finite = true;
 };
 

@@ -50,7 +50,7 @@ struct Sums {
 
 class Product {
  public:
-  // With `offsets`, the matrix is float32 and the count a multiple of kTileRows.
+  // With `offsets`, the inputs are not rounded and the count is a multiple of kTileRows.
   // The sums of the vectors that pad the last panel may be left unwritten.
   Product(const Matrix& m, const Factor* rows, Index count, const Index* offsets = nullptr)
       : m_(m), rows_(rows), offsets_(offsets), groups_{0, m.groups} {
@@ -115,8 +115,9 @@ class Product {
   static constexpr Index kStripGroups = (kTileRows < 8 ? 16384 : 73728) / (4 * kPanel);
 
   BIGRU_INLINE void run_tiles(Strip& strip, int panels, Vec* sums) const {
-    const int columns = static_cast<int>(lesser<Index>(3, m_.vectors - 3 * strip.panel));
-    const bool has_full_tiles = strip.format == Format::Float32 || strip.format == Format::Bfloat16Pairs;
+    const int columns = strip.panel + 1 < m_.panels ? 3 : 3 - static_cast<int>(m_.padding);
+    const bool has_full_tiles =
+        strip.offsets || strip.format == Format::Float32 || strip.format == Format::Bfloat16Pairs;
     for (int tile = 0, first = 0; tile < tiles_; ++tile) {
       const int rows = height_ + (tile < taller_);
       if (rows == kTileRows && has_full_tiles) {

@@ -77,23 +77,24 @@ struct Tile {
     const auto add_pair = [](Vec sum, Vec w, const float* at) {
       return dot_pairs(sum, Words(w), Words{} + load<std::uint32_t>(at));
     };
+    const auto place = [&](Index k) { return kScattered ? strip.offsets[k] : k; };
     const std::uint32_t* group = strip.words;
     if constexpr (kFormat == Format::Bfloat16) {
       const auto earlier = [](Words w) { return earlier_of(w); };
       const Index end = lesser(2 * strip.last, m.depth);
       for (Index k = 2 * strip.first; k + 1 < end; k += 2, group += kPanel) {
-        add_products(m, group, x, k, sum, earlier, add_float);
+        add_products(m, group, x, place(k), sum, earlier, add_float);
         asm("" : "+r"(group));  // load the words again: holding them would spill the sums
-        add_products(m, group, x, k + 1, sum, [](Words w) { return later_of(w); }, add_float);
+        add_products(m, group, x, place(k + 1), sum, [](Words w) { return later_of(w); }, add_float);
         fetch_ahead(strip, ahead);
       }
-      if (end % 2) add_products(m, group, x, end - 1, sum, earlier, add_float);
+      if (end % 2) add_products(m, group, x, place(end - 1), sum, earlier, add_float);
     } else {
       BIGRU_UNROLL_TWICE for (Index k = strip.first; k < strip.last; ++k, group += kPanel) {
         if constexpr (kFormat == Format::Bfloat16Pairs) {
           add_products(m, group, x, k, sum, as_stored, add_pair);
         } else {
-          add_products(m, group, x, kScattered ? strip.offsets[k] : k, sum, as_stored, add_float);
+          add_products(m, group, x, place(k), sum, as_stored, add_float);
         }
         fetch_ahead(strip, ahead);
       }
@@ -167,7 +168,9 @@ BIGRU_INLINE void run_full_tile(const Matrix& m, const Factor* x, int columns, c
     if (columns < Columns) return run_full_tile<Columns - 1>(m, x, columns, strip, sums);
   }
   using Shape = Tile<kTileRows, Columns>;
-  if (strip.offsets) {
+  if (strip.offsets && strip.format == Format::Bfloat16) {
+    Shape::template floats<Format::Bfloat16, true>(m, x, strip, sums);
+  } else if (strip.offsets) {
     Shape::template floats<Format::Float32, true>(m, x, strip, sums);
   } else if (strip.format == Format::Float32) {
     Shape::template floats<Format::Float32>(m, x, strip, sums);
