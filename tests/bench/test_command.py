@@ -163,7 +163,7 @@ def test_the_plot_holds_each_engine(bench, factories, tmp_path):
 @pytest.mark.parametrize(
     ("arguments", "cause"),
     [
-        (["tiny"], "'tiny' is not a built-in shape"),
+        (["huge"], "'huge' is not a built-in shape"),
         (["--rows", "0"], "--rows: must be a whole number above 0"),
         (["--threads", "many"], "--threads: must be a whole number"),
         (["--seconds", "nan"], "--seconds: must be a number"),
