@@ -7,20 +7,40 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 import bigru_rt
-from bigru_rt.bench._models import AttentionDecoder, LstmDecoder, Transducer, seeded
 
 BOS, EOS, STEPS, LENGTH = 1, 2, 32, 24
-MODELS = {
-    "GRU, 256 wide, 74 tokens": (Transducer, 74, 74, 256),
-    "CNN, BiGRU and attention, 4,000 tokens": (AttentionDecoder, 4000, 128, 256),
-    "LSTMs and attention, 8,000 tokens": (LstmDecoder, 8000, 256, 256),
-}
+MODELS = {"128 wide, 100 tokens": (100, 128), "256 wide, 4,000 tokens": (4000, 256)}
 
 
-def loops(model: Any) -> dict[str, Callable[..., Any]]:
+class Translator(nn.Module):
+    """A BiGRU encoder, and a GRU decoder with additive attention."""
+
+    def __init__(self, vocabulary: int, width: int) -> None:
+        super().__init__()
+        self.embed, self.out = nn.Embedding(vocabulary, width), nn.Linear(width, vocabulary)
+        self.encoder = nn.GRU(width, width // 2, batch_first=True, bidirectional=True)
+        self.key, self.query, self.energy = (
+            nn.Linear(width, width),
+            nn.Linear(width, width),
+            nn.Linear(width, 1),
+        )
+        self.cell = nn.GRUCell(2 * width, width)
+
+    def start(self, source: Tensor) -> tuple[Tensor, ...]:
+        memory, last = self.encoder(self.embed(source))
+        return torch.cat([last[0], last[1]], 1), self.key(memory), memory
+
+    def step(self, token: Tensor, state: tuple[Tensor, ...]) -> tuple[Tensor, tuple[Tensor, ...]]:
+        hidden, keys, memory = state
+        weights = self.energy(torch.tanh(keys + self.query(hidden)[:, None])).softmax(1)
+        hidden = self.cell(torch.cat([self.embed(token), (weights * memory).sum(1)], 1), hidden)
+        return self.out(hidden), (hidden, keys, memory)
+
+
+def loops(model: Translator) -> dict[str, Callable[..., Any]]:
     def tensors(source: Tensor, max_len: int = STEPS) -> Tensor:
         state, token = model.start(source), torch.full((len(source),), BOS)
         tokens, done = [], torch.zeros(len(source), dtype=torch.bool)
@@ -56,8 +76,9 @@ def main() -> None:
     print(
         "| Model | Loop | Rows | First call, s | PyTorch, ms | Optimized, ms | Gain |\n" + "| --- " * 7 + "|"
     )
-    for name, (kind, *sizes) in MODELS.items():
-        for form, function in loops(seeded(kind, *sizes)).items():
+    for name, sizes in MODELS.items():
+        torch.manual_seed(0)
+        for form, function in loops(Translator(*sizes)).items():
             for rows in (1, 32):
                 source = torch.randint(3, 74, (rows, LENGTH), generator=torch.Generator().manual_seed(0))
                 fast = bigru_rt.optimize(function, device="cpu")

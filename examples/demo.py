@@ -1,4 +1,4 @@
-"""Pronounce English words with a model that was trained elsewhere, in PyTorch and through `bigru_rt.optimize`.
+"""Pronounce English words with a model that was trained elsewhere, with and without `bigru_rt.optimize`.
 
 The weights and symbols are those of g2p_en, by Kyubyong Park and Jongseok Kim (Apache-2.0,
 https://github.com/Kyubyong/g2p). Install it with `pip install --no-deps g2p_en`. Only its weights file is

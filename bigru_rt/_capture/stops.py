@@ -62,6 +62,10 @@ class _Steered:
     steering: Steering
     __lt__, __le__, __gt__, __ge__, __eq__, __ne__ = map(_steered, ("lt", "le", "gt", "ge", "eq", "ne"))
 
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:
+        return type(self.real)  # type: ignore[attr-defined]
+
     def __hash__(self) -> int:
         return hash(self.real)  # type: ignore[attr-defined]
 

@@ -70,6 +70,7 @@ class CallModel:
         self.kinds, self.draws, self._structure = leaf_kinds(structure), draws, structure
         self.fixed: dict[int, Any] = {}  # the numbers among the leaves that are taken as constants
         self.unused: set[int] = set()
+        self._last: tuple[Row | None, Any] = None, None  # a probe that is accepted is compared next
         self.results: dict[Trace, Results] = {}
 
     def example(self, leaves: Sequence[Any]) -> Row:
@@ -86,14 +87,16 @@ class CallModel:
             flatten(outcome, seen, whole=True)
 
         self.sandbox.run(work)
-        expected, touched = self.run(row), set(map(id, seen))
-        self.unused = {
-            k for k, x in enumerate(given) if self.kinds[k][0] == "tensor" and id(x) not in touched
-        }
-        reduced = tuple(torch.zeros(()) if k in self.unused else x for k, x in enumerate(row))
-        if self.unused and not (self.accepts(reduced) and difference(self.run(reduced), expected) == 0):
-            self.unused = set()
-        return reduced if self.unused else row
+        touched = set(map(id, seen))
+        unused = {k for k, x in enumerate(given) if self.kinds[k][0] == "tensor" and id(x) not in touched}
+        if not unused:
+            return row
+        expected, self.unused = self.run(row), unused
+        reduced = tuple(torch.zeros(()) if k in unused else x for k, x in enumerate(row))
+        if self.accepts(reduced) and difference(self.run(reduced), expected) == 0:
+            return reduced
+        self.unused = set()
+        return row
 
     def leaves(self, tensors: Sequence[Tensor]) -> list[Any]:
         pairs = enumerate(zip(self.kinds, tensors))
@@ -128,14 +131,16 @@ class CallModel:
             structure = flatten(outcome, leaves, whole=True)
             return unflatten(structure, (x.clone() if isinstance(x, Tensor) else x for x in leaves))
 
-        if model is None:
-            return self.sandbox.run(work)
-        with inference():
-            return work(model)
+        if model is not None:
+            with inference():
+                return work(model)
+        if self._last[0] is not row:
+            self._last = row, self.sandbox.run(work)
+        return self._last[1]
 
     def accepts(self, row: Row) -> bool:
         try:
-            self.sandbox.run(lambda copy: self.call(copy, [x.clone() for x in row]))
+            self.run(row)
         except (Unsupported, MemoryError):
             raise
         except Exception:
@@ -171,12 +176,14 @@ class CallModel:
                     exactness.require_input(trace, node, "an argument")
                 trace.has_float64 |= x.dtype == torch.float64 and k not in self.fixed
             with recorder.recording():
-                outputs = self._outputs(recorder, self.call(model, tensors))
+                outputs = self._outputs(recorder, self.call(model, tensors), tensors, inputs)
         if not before.holds():
             raise Unsupported("some calls change the model")
         return steps.forward_plan(trace, inputs, outputs), trace
 
-    def _outputs(self, recorder: Recorder, outcome: Any) -> list[Node]:
+    def _outputs(
+        self, recorder: Recorder, outcome: Any, given: list[Tensor], inputs: list[Node]
+    ) -> list[Node]:
         leaves: list[Any] = []
         structure, trace = flatten(outcome, leaves, stack=True, whole=True), recorder.trace
         for part in parts_of(structure):
@@ -186,12 +193,19 @@ class CallModel:
         leaves = [traced(x, trace.counted(x), trace) if type(x) is int else x for x in leaves]
         tensors = [as_tensor(kind, leaf) for kind, leaf in zip(kinds, leaves)]
         outputs = [recorder.node_of(x) for x in tensors]
+        places = {id(x): k for k, (x, kind) in enumerate(zip(given, self.kinds)) if kind[0] == "tensor"}
+        passed = {n: places[id(x)] for n, x in enumerate(tensors) if id(x) in places}
+        passed = {n: k for n, k in passed.items() if outputs[n] is inputs[k]}
         with unwatched():
-            self.results[trace] = Results(structure, [(x.dtype, x.device) for x in tensors])
+            self.results[trace] = Results(structure, [(x.dtype, x.device) for x in tensors], passed)
             for kind, tensor, node in zip(kinds, tensors, outputs):
-                if tensor.dtype == torch.float64 and not self._is_from_float32(node):
+                if (
+                    tensor.dtype == torch.float64
+                    and id(tensor) not in places
+                    and not self._is_from_float32(node)
+                ):
                     raise Unsupported(f"it returns a float64 {kind[0]}, and a plan has float32")
-        return outputs
+        return [node for n, node in enumerate(outputs) if n not in passed] or [ops.const(0)]
 
     def _is_from_float32(self, node: Node) -> bool:
         """Such a value has been through a weight or a float32 input, and is no more exact than they are."""

@@ -8,7 +8,6 @@ import time
 from collections.abc import Callable
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 
@@ -31,7 +30,7 @@ from .watch import Watch
 _MOST_ATTEMPTS, _MOST_FOR_A_ROUTE = 24, 6  # at a recording, for one state of the model
 _MOST_KEYS = 256
 _PATIENCE = 8  # calls that no plan takes, before the plans are given up
-_NOT_TAKEN, _AGAIN = object(), object()
+_NOT_TAKEN, _MISSED, _AGAIN = object(), object(), object()
 
 
 def name_of(function: Any) -> str:
@@ -46,7 +45,7 @@ def _unchecked_calls(streak: int) -> int:
 class _Call:
     """One call's arguments, whole and taken apart."""
 
-    __slots__ = ("args", "begun", "key", "kwargs", "leaves", "reason", "structure")
+    __slots__ = ("args", "begun", "failed", "key", "kwargs", "leaves", "reason", "structure")
 
     def __init__(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         self.args, self.kwargs, self.begun = args, kwargs, time.perf_counter()
@@ -55,6 +54,7 @@ class _Call:
         self.key: list[int] | None = (
             None  # of its noise. A second draw would favour what the first plan takes
         )
+        self.failed: Route | None = None  # if the function raised on its private copy
         self.reason = ""  # why the last plan did not take it
 
 
@@ -94,7 +94,7 @@ class Dispatcher:
             self._forget()
         streak, self._streak, self._unchecked = self._streak, 0, 0
         while (result := self._attempt(call)) is _AGAIN:
-            pass
+            call.begun = time.perf_counter()
         if result is not _NOT_TAKEN:
             return result
         # Which way a call that draws runs must not depend on the calls before it.
@@ -102,6 +102,8 @@ class Dispatcher:
         self._unchecked, self._had_grad = _unchecked_calls(self._streak), torch.is_grad_enabled()
         with keyed(None if call.key is None else torch.tensor(call.key, dtype=torch.float32)):
             result = self.function(*args, **kwargs)
+        if call.failed is not None:  # the input was not to blame
+            call.failed.level, call.failed.reason = Level.ITSELF, call.reason
         self._tell(call.reason)  # only now, since bad input deserves its error and no warning
         return result
 
@@ -123,8 +125,8 @@ class Dispatcher:
         route, recordings = self._route(call)
         if route.level is Level.WHOLE:
             result = self._by_plan(call, route, recordings)
-            if result is not None:
-                return result[0]
+            if result is not _MISSED:
+                return result
             if self._compile(call, route):
                 return _AGAIN
         if self._options.strict and not self._is_part:
@@ -132,15 +134,15 @@ class Dispatcher:
             raise StrictError(f"strict=True, but {call.reason or route.reason}")
         if route.level is not Level.PARTS or call.key is not None:
             return _NOT_TAKEN
-        by_parts = functools.partial(self._by_parts, call)
-        if not route.is_timed:
-            return by_parts()
-        size = size_of(call.leaves)
+        if not route.is_timed or (size := size_of(call.leaves)) in route.race.won:
+            return self._by_parts(call)
         if route.race.is_lost(size):
             return _NOT_TAKEN
-        return route.race.run(
-            size, call.begun, by_parts, functools.partial(self.function, *call.args, **call.kwargs)
-        )
+        by_parts = functools.partial(self._by_parts, call)
+        return route.race.in_turns(size, call.begun, by_parts, self._itself(call))
+
+    def _itself(self, call: _Call) -> Callable[[], Any]:
+        return functools.partial(self.function, *call.args, **call.kwargs)
 
     def _route(self, call: _Call) -> tuple[Route, list[Recording]]:
         mode: Any = torch._C._is_any_autocast_enabled()
@@ -161,41 +163,29 @@ class Dispatcher:
                 self._by_structure[call.structure, mode] = found
         return found
 
-    def _by_plan(self, call: _Call, route: Route, recordings: list[Recording]) -> tuple[Any] | None:
-        leaves = call.leaves
+    def _by_plan(self, call: _Call, route: Route, recordings: list[Recording]) -> Any:
+        """The result; or _MISSED if no plan takes the call, or _NOT_TAKEN if the function is faster."""
         for recording in recordings:
-            sizes = recording.domain.sizes(leaves)
-            if sizes is None:
+            native, domain, race = recording.native, recording.domain, recording.race
+            if (sizes := domain.sizes(call.leaves)) is None:
                 continue
-            race = recording.race
-            if race is None or race.is_won(size := size_of(leaves)):
-                result = self._natively(call, recording, sizes)
-            elif race.is_lost(size):
-                return (_NOT_TAKEN,)
-            else:
-                ours = functools.partial(self._natively, call, recording, sizes)
-                result = race.run(size, call.begun, ours, lambda: (self.function(*call.args, **call.kwargs),))
-            if result is not None:
-                route.hits += 1
-                recording.hits += 1
-                if recording.hits > 2 * recordings[0].hits + _PATIENCE:
-                    recordings[:] = sorted(recordings, key=lambda each: -each.hits)
-                return result
-        return None
-
-    def _natively(self, call: _Call, recording: Recording, sizes: np.ndarray) -> tuple[Any] | None:
-        if recording.native.draws and call.key is None:
-            call.key = [*torch.randint(2**KEY_BITS, (3,), device="cpu").tolist(), 0]
-        outcome, reason = recording.native.call(recording.domain.used(call.leaves), sizes, call.key)
-        if reason is not None:
-            call.reason = call.reason or reason
-            return None
-        result, state, changed = outcome
-        for index, value in state.items():
-            self._watch.places[index].write(value)
-        if changed:
+            if race is not None and (size := size_of(call.leaves)) not in race.won and race.is_lost(size):
+                return _NOT_TAKEN
+            if native.draws and call.key is None:
+                call.key = [*torch.randint(2**KEY_BITS, (3,), device="cpu").tolist(), 0]
+            outcome, reason = native.call(domain.used(call.leaves), sizes, call.key)
+            if reason is not None:
+                call.reason = call.reason or reason
+                continue
+            route.count_hit(recording, recordings)
+            if race is not None and size not in race.won:
+                return race.side_by_side(size, call.begun, self._itself(call))
+            result, state, changed = outcome
+            for index, value in state.items():
+                self._watch.places[index].write(value)
             write_back(changed, call.args, call.kwargs)
-        return (result,)
+            return result
+        return _MISSED
 
     def _by_parts(self, call: _Call) -> Any:
         if not torch.is_grad_enabled():
@@ -216,15 +206,17 @@ class Dispatcher:
             )
             if strict or (route.recordings and route.misses <= max(_PATIENCE, route.hits)):
                 return False
-        lock = self._compiling()
+        lock, attempts = self._compiling(), route.attempts
         if not lock.acquire(
             blocking=strict or self._draws
         ):  # the function will do while another thread compiles
             return False
         token = is_compiling.set(True)
         try:
-            self._settle(call, route, gives_up=is_spent or call.reason in route.hopeless)
-        except BadCall:
+            if attempts == route.attempts:  # or another thread was first
+                self._settle(call, route, gives_up=is_spent or call.reason in route.hopeless)
+        except BadCall as error:
+            call.reason, call.failed = f"it fails on a private copy, with {error.__cause__!r}", route
             return False
         finally:
             is_compiling.reset(token)

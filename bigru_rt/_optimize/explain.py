@@ -17,7 +17,7 @@ _LEVELS = {
 
 
 def _lost(race: Race | None) -> Iterator[str]:
-    if race is not None and not all(race.winners.values()):
+    if race is not None and race.lost:
         yield "The function itself was faster on some sizes of input, and runs for those."
 
 

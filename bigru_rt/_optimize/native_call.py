@@ -23,6 +23,7 @@ class Results(NamedTuple):
 
     structure: Structure
     types: Sequence[tuple[torch.dtype, torch.device]]
+    passed: dict[int, int]  # the results that are one of the call's own leaves, and no output
 
 
 def _column(leaf: Any) -> np.ndarray:
@@ -41,7 +42,7 @@ class NativeCall:
         self.draws = len(plan.inputs) > leaves
         self.host_calls = [*dict.fromkeys(node["label"] for node in plan.nodes if node.op == "host")]
         self.rounding_error: float | None = None  # at a reduced precision, on the first call
-        self._structure = results.structure
+        self._structure, self._passed = results.structure, results.passed
         self._outputs = [
             (
                 None if kind[0] == "tensor" else kind,
@@ -49,7 +50,8 @@ class NativeCall:
                 device,
                 (dtype, device.type) == (torch.float32, "cpu"),
             )
-            for kind, (dtype, device) in zip(leaf_kinds(results.structure), results.types)
+            for n, (kind, (dtype, device)) in enumerate(zip(leaf_kinds(results.structure), results.types))
+            if n not in results.passed
         ]
 
     def call(
@@ -72,4 +74,6 @@ class NativeCall:
                 results.append(tensor if kind is None else from_tensor(kind, tensor))
             except LookupError:
                 return None, "a token that has no word"
+        for n, k in self._passed.items():
+            results.insert(n, leaves[k])
         return unflatten(self._structure, iter(results)), None

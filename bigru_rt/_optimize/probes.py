@@ -21,6 +21,10 @@ def _is_integer(x: Tensor) -> bool:
     return not (x.is_floating_point() or x.is_complex() or x.dtype == torch.bool)
 
 
+def _with_numbers(row: Row, numbers: dict[int, int]) -> Row:
+    return tuple(torch.full_like(x, numbers[k]) if k in numbers else x for k, x in enumerate(row))
+
+
 def _resampled(tensors: list[Tensor], axes: Sequence[Axis], size: int) -> None:
     """The nearest of the old positions, so that padding stays at the end and sorted rows stay sorted."""
     first, axis = axes[0]
@@ -35,9 +39,12 @@ def _resampled(tensors: list[Tensor], axes: Sequence[Axis], size: int) -> None:
 class CallProber:
     """Finds the axes that may vary by asking the model. One of size 1 stays so."""
 
-    def __init__(self, example: Row, accepts: Callable[[Row], bool]) -> None:
+    def __init__(self, example: Row, integers: Sequence[int], accepts: Callable[[Row], bool]) -> None:
+        """`integers` are the places of Python's integers."""
         self._example, self._accepts = example, accepts
-        self.counts: list[int] = []  # the places of the integers that bound a loop
+        self.counts: list[int] = []  # those that bound a loop
+        brief = _with_numbers(example, dict.fromkeys(integers, _SMALL_NUMBER))
+        self._brief = brief if integers and accepts(brief) else example  # each loop turns a few times
         self._generator = torch.Generator().manual_seed(0)
         self.groups: list[list[Axis]] = []
         by_size: dict[int, list[Axis]] = {}
@@ -48,11 +55,14 @@ class CallProber:
             if size > 1 and len(self.groups) < len(_RECORDED_SIZES[0]):
                 self._find_group(size, axes)
         self.example = Probe(example, tuple(example[k].shape[axis] for (k, axis), *_ in self.groups))
+        self.brief = Probe(self._brief, self.example.sizes)
 
     def _find_group(self, size: int, axes: list[Axis]) -> None:
         subsets = (group for n in range(len(axes), 0, -1) for group in itertools.combinations(axes, n))
         for group in itertools.islice(subsets, 12):
-            if any(self._resized([group], [other]) is not None for other in (size + 1, 2 * size)):
+            if any(
+                self._resized(self._brief, [group], [other]) is not None for other in (size + 1, 2 * size)
+            ):
                 self.groups.append(list(group))
                 return
 
@@ -67,41 +77,40 @@ class CallProber:
         is_vector = _is_integer(x) and x.dim() == 1 and (k, 0) not in group
         return is_vector and len(x) > 0 and bool(1 <= x.min() <= x.max() <= size)
 
-    def _resized(self, groups: Sequence[Sequence[Axis]], sizes: Sequence[int], count: int = 0) -> Row | None:
+    def _resized(self, row: Row, groups: Sequence[Sequence[Axis]], sizes: Sequence[int]) -> Row | None:
         """Inputs of these sizes, if the model accepts any."""
         for scales_lengths in (True, False):
-            tensors = list(self._example)
+            tensors = list(row)
             for group, size in zip(groups, sizes):
                 old = self._example[group[0][0]].shape[group[0][1]]
                 for k in range(len(tensors)) if scales_lengths else ():
                     if self._holds_lengths(k, group):
                         tensors[k] = -(-tensors[k] * size // old)
                 _resampled(tensors, group, size)
-            for rank, k in enumerate(self.counts if count else ()):
-                tensors[k] = torch.full_like(tensors[k], count + 8 * rank)
-            if self._accepts(tuple(tensors)):
-                return tuple(tensors)
+            if self._accepts(resized := tuple(tensors)):
+                return resized
             if not any(self._holds_lengths(k, group) for k in range(len(tensors)) for group in groups):
                 break
         return None
 
-    def _at(self, sizes: Sequence[int], count: int = 0) -> Probe | None:
-        sizes = tuple(sizes[: len(self.groups)])
-        row = self._resized(self.groups, sizes, count)
-        return None if row is None else Probe(row, sizes)
+    def _counting(self, count: int) -> Row:
+        return _with_numbers(self._example, {k: count + 8 * rank for rank, k in enumerate(self.counts)})
 
-    def with_small_numbers(self, places: Sequence[int]) -> Probe:
-        """So that each loop turns a few times."""
-        row = tuple(
-            torch.full_like(x, _SMALL_NUMBER) if k in places else x for k, x in enumerate(self._example)
-        )
-        return Probe(row, self.example.sizes) if self._accepts(row) else self.example
+    def _at(self, sizes: Sequence[int], count: int | None = None) -> Probe | None:
+        sizes = tuple(sizes[: len(self.groups)])
+        row = self._resized(self._example if count is None else self._counting(count), self.groups, sizes)
+        return None if row is None else Probe(row, sizes)
 
     def with_counts(self, count: int) -> Probe | None:
         return self._at([2] * len(self.groups), count) or self._at(self.example.sizes, count)
 
+    def unchecked(self, count: int) -> Probe | None:
+        """Like `with_counts`, without running the model for so many turns."""
+        probe = self.with_counts(_SMALL_NUMBER)
+        return probe and probe._replace(row=_with_numbers(probe.row, dict.fromkeys(self.counts, count)))
+
     def with_size(self, group: int, size: int) -> Probe | None:
-        return self._at([size if k == group else n for k, n in enumerate(self.example.sizes)])
+        return self._at([size if k == group else n for k, n in enumerate(self.example.sizes)], _SMALL_NUMBER)
 
     def for_recording(self) -> Iterator[tuple[Probe, Probe]]:
         """Pairs in which each loop turns a different number of times. The last begins with the example."""
@@ -125,11 +134,14 @@ class CallProber:
         result[filled] = values[torch.randint(max(len(values), 1), values.shape, generator=self._generator)]
         return result
 
-    def with_other_contents(self) -> list[Probe]:
-        rows = (tuple(itertools.starmap(self._shuffled, enumerate(self._example))) for _ in range(3))
-        return [Probe(row, self.example.sizes) for row in rows if self._accepts(row)]
+    def with_other_contents(self) -> Iterator[Probe]:
+        first = _with_numbers(
+            self._example, {k: min(int(self._example[k]), _RECORDED_NUMBERS[0]) for k in self.counts}
+        )
+        rows = (tuple(itertools.starmap(self._shuffled, enumerate(first))) for _ in range(2))
+        return (Probe(row, self.example.sizes) for row in rows if self._accepts(row))
 
-    def with_other_sizes(self) -> list[Probe]:
-        trials = [((2, 3, 4, 5, 6), 3), ((5, 40, 7, 9, 11), 30), ((34, 6, 3, 2, 2), 0)]
+    def with_other_sizes(self) -> Iterator[Probe]:
+        trials = [((2, 3, 4, 5, 6), 3), ((5, 40, 7, 9, 11), 10), ((34, 6, 3, 2, 2), 5)]
         found = (self._at(*trial) for trial in trials if self.groups or self.counts)
-        return [probe for probe in found if probe is not None]
+        return filter(None, found)

@@ -31,8 +31,9 @@ from .race import Race, size_of
 from .routes import Recording
 
 _MOST_PINS = 8  # with more, Python is following the data, and no other call will take the plan
+_DIFFERS = "the recording differs from the function"
 _DISPATCH = 10e-6  # seconds, about, that it takes to find the plan for a call
-_LONG_LOOP = 256  # turns
+_LONG_LOOPS, _LONG_LOOP_WORK = (64, 512), 2**27  # the turns that are tried; and their weights in all
 
 
 class _FollowsData(Unsupported):
@@ -74,7 +75,8 @@ def _loop_bounds(trace: Trace) -> set[int]:
 class _Search:
     def __init__(self, model: CallModel, leaves: Sequence[Any], options: Options) -> None:
         self._model, self._leaves = model, leaves
-        self._prober = CallProber(model.example(leaves), model.accepts)
+        self._integers = [k for k, kind in enumerate(model.kinds) if kind == ("number", int)]
+        self._prober = CallProber(model.example(leaves), self._integers, model.accepts)
         self._options = replace(options, expected_lengths=self._prober.example.sizes)
         self._last: Trace | None = None
 
@@ -89,14 +91,10 @@ class _Search:
 
     def _find_counts(self) -> None:
         """The integer arguments that bound a loop, by a recording in which all of them are small."""
-        model = self._model
-        integers = [
-            k for k, kind in enumerate(model.kinds) if kind == ("number", int) and k not in model.fixed
-        ]
         self._prober.counts = []
-        if integers:
-            _, trace = self._record(self._prober.with_small_numbers(integers), None)
-            self._prober.counts = sorted(_loop_bounds(trace).intersection(integers))
+        if self._integers and not self._model.fixed:
+            _, trace = self._record(self._prober.brief, None)
+            self._prober.counts = sorted(_loop_bounds(trace).intersection(self._integers))
 
     def _refusal(
         self, natives: Sequence[NativeCall], probe: Probe, copy: ModelCopy | None = None
@@ -110,17 +108,20 @@ class _Search:
             reasons.append(reason)
         else:
             return reasons[0]
+        if difference(got, model.run(probe.row, copy)) <= TOLERANCE:
+            return None
+        if copy is not None:  # it is being steered, which works for one run
+            raise Unsupported(_DIFFERS)
         with StableTies():
-            expected = model.run(probe.row, copy)
-            if (error := difference(got, expected)) > TOLERANCE:
-                noise = difference(model.run(probe.row, model.sandbox.nudged()), expected)
-                if error > TOLERANCE + 30 * noise:
-                    raise Unsupported("the recording differs from the function")
+            expected = model.run(probe.row, model.sandbox.fresh())
+            noise = difference(model.run(probe.row, model.sandbox.nudged()), expected)
+        if difference(got, expected) > TOLERANCE + 30 * noise:
+            raise Unsupported(_DIFFERS)
         return None
 
     def _agrees(self, plan: Plan, probe: Probe) -> bool:
         assert self._last is not None
-        with contextlib.suppress(Exception):
+        with contextlib.suppress(Exception), StableTies():
             return self._refusal([self._native(plan, self._last)], probe, self._model.following()) is None
         return False
 
@@ -137,12 +138,16 @@ class _Search:
 
     def _longest(self, natives: Sequence[NativeCall], stop: Stop | None) -> int:
         """Python could branch on a loop's counter beyond what has been tried."""
-        longest = max(_LONG_LOOP, 2 * max(self._leaves[k] for k in self._prober.counts))
-        probe = self._prober.with_counts(longest)
-        if probe is None or not self._takes(natives, probe):
-            return 0
+        affordable = _LONG_LOOP_WORK // max(sum(x.numel() for x in self._model.sandbox.weights), 1)
+        given = max(self._leaves[k] for k in self._prober.counts)
+        longest = max(min(max(affordable, _LONG_LOOPS[0]), _LONG_LOOPS[1]), 2 * given)
+        probe = self._prober.with_counts(longest) if stop is None else self._prober.unchecked(longest)
+        if probe is None or stop is None:
+            return longest if self._takes(natives, probe) else 0
         run = functools.partial(self._model.run, probe.row, self._model.following())
-        return longest if stop is None or most_turns(run, stop.place, stop.goes_on) >= longest - 2 else 0
+        with contextlib.suppress(Exception):
+            return longest if most_turns(run, stop.place, stop.goes_on) >= longest - 2 else 0
+        return 0
 
     def _domain(self, natives: Sequence[NativeCall], trace: Trace) -> Domain:
         """The example is always in it."""

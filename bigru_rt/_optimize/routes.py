@@ -46,3 +46,10 @@ class Route:
     misses: int = 0
     is_timed: bool = True  # not where it draws random numbers, or does its work after it has returned
     race: Race = field(default_factory=Race)  # between the parts and the function
+
+    def count_hit(self, recording: Recording, among: list[Recording]) -> None:
+        """The plan that takes most calls comes to be tried first."""
+        self.hits += 1
+        recording.hits += 1
+        if recording.hits > 2 * among[0].hits + 8:
+            among[:] = sorted(among, key=lambda each: -each.hits)

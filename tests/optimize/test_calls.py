@@ -199,6 +199,20 @@ def test_reduced_precision_reports_its_error():
     assert f"Error at int8 on the example: {error:.2%}" in fast.explain()
 
 
+def test_a_function_that_fails_only_on_a_copy_runs_as_it_is():
+    gru = nn.GRU(4, 8)
+    address = id(gru)
+
+    def encode(x):
+        assert id(gru) == address
+        return gru(x)[1]
+
+    fast, x = bigru_rt.optimize(encode), torch.randn(5, 2, 4)
+    with pytest.warns(bigru_rt.FallbackWarning, match="private copy"):
+        assert_same(fast(x), encode(x))
+    assert "Level 3" in fast.explain()
+
+
 def test_threads_call_it_at_once():
     generate = ready(Translator()).generate
     fast, sources = bigru_rt.optimize(generate), [padded(3 + k % 7, 2, 5) for k in range(60)]
@@ -244,5 +258,7 @@ def test_the_clock_keeps_the_faster_form(monkeypatch, gain):
 
     contest = race.Race()
     for _ in range(20):
-        contest.run(100, now[0], lambda: job("ours", 1), lambda: job("theirs", gain))
-    assert set(ran[10:]) == {"ours" if gain > 1 else "theirs"}
+        if 5 not in contest.won and 5 not in contest.lost:
+            contest.in_turns(5, now[0], lambda: job("ours", 1), lambda: job("theirs", gain))
+    assert (5 in contest.won, contest.is_lost(5)) == (gain > 1, gain < 1)
+    assert ran.count("theirs") == 3
