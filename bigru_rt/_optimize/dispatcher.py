@@ -12,24 +12,25 @@ import torch
 from torch import Tensor
 
 from .._capture.noise import keyed
-from .._capture.user_model import parameters_of
 from .._errors import StrictError, warn
 from .._locks import ProcessLock
 from .._plan.ops.noise import KEY_BITS
 from .._runtime import Options
 from .._runtime.explain import warn_if_large
 from . import compiler
+from .call import Call, plain_parameters
 from .changes import write_back
 from .parts import Parts
 from .race import size_of
 from .routes import Level, Recording, Refusal, Route
-from .structure import Structure, flatten, objects_in, outline_of
+from .structure import flatten, objects_in, outline_of
 from .study import BadCall, is_compiling, study
 from .watch import Watch
 
 _MOST_ATTEMPTS, _MOST_FOR_A_ROUTE = 24, 6  # at a recording, for one state of the model
 _MOST_KEYS = 256
 _PATIENCE = 8  # calls that no plan takes, before the plans are given up
+_EVER_CHANGING = "its arguments change in more than their values and sizes"
 _NOT_TAKEN, _MISSED, _AGAIN = object(), object(), object()
 
 
@@ -42,22 +43,6 @@ def _unchecked_calls(streak: int) -> int:
     return 2 ** min(streak, 7) if streak >= 4 else 0
 
 
-class _Call:
-    """One call's arguments, whole and taken apart."""
-
-    __slots__ = ("args", "begun", "failed", "key", "kwargs", "leaves", "reason", "structure")
-
-    def __init__(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        self.args, self.kwargs, self.begun = args, kwargs, time.perf_counter()
-        self.structure: Structure = ()
-        self.leaves: list[Any] = []
-        self.key: list[int] | None = (
-            None  # of its noise. A second draw would favour what the first plan takes
-        )
-        self.failed: Route | None = None  # if the function raised on its private copy
-        self.reason = ""  # why the last plan did not take it
-
-
 class Dispatcher:
     def __init__(
         self, function: Callable[..., Any], options: Options, outer: Dispatcher | None = None
@@ -66,8 +51,7 @@ class Dispatcher:
         self.function, self._options, self._is_part = function, options, outer is not None
         self.parts: Parts = outer.parts if outer else self._new_parts()
         self.example: tuple[Any, Any] | None = None
-        self._parameters = [x for x in parameters_of(function) if x.kind is x.POSITIONAL_OR_KEYWORD]
-        self._has_plain_signature = all(x.kind is not x.POSITIONAL_ONLY for x in parameters_of(function))
+        self._parameters = plain_parameters(function)
         self._watch: Watch = Watch(function, outer._watch if outer else None)
         self._compiling = ProcessLock()
         self._told: set[str] = set()
@@ -89,7 +73,7 @@ class Dispatcher:
             return self.function(*args, **kwargs)
         if is_compiling.get():
             return self.function(*args, **kwargs)
-        call = _Call(*self._with_defaults(args, kwargs))
+        call = Call(args, kwargs, self._parameters)
         if not self._watch.holds(1 + _unchecked_calls(self._streak) - self._unchecked):
             self._forget()
         streak, self._streak, self._unchecked = self._streak, 0, 0
@@ -107,18 +91,7 @@ class Dispatcher:
         self._tell(call.reason)  # only now, since bad input deserves its error and no warning
         return result
 
-    def _with_defaults(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, Any]:
-        """One form for all the ways to pass the same arguments, so that they share a plan."""
-        if len(args) >= len(self._parameters) or not self._has_plain_signature:
-            return args, kwargs
-        positional, named = list(args), dict(kwargs)
-        for parameter in self._parameters[len(args) :]:
-            if parameter.name not in named and parameter.default is parameter.empty:
-                break
-            positional.append(named.pop(parameter.name, parameter.default))
-        return tuple(positional), named
-
-    def _attempt(self, call: _Call) -> Any:
+    def _attempt(self, call: Call) -> Any:
         places, call.leaves, call.reason = self._watch.places, [], ""
         state = tuple([place.read() for place in places])
         call.structure = flatten((call.args, call.kwargs, state), call.leaves)
@@ -141,17 +114,17 @@ class Dispatcher:
         by_parts = functools.partial(self._by_parts, call)
         return route.race.in_turns(size, call.begun, by_parts, self._itself(call))
 
-    def _itself(self, call: _Call) -> Callable[[], Any]:
+    def _itself(self, call: Call) -> Callable[[], Any]:
         return functools.partial(self.function, *call.args, **call.kwargs)
 
-    def _route(self, call: _Call) -> tuple[Route, list[Recording]]:
+    def _route(self, call: Call) -> tuple[Route, list[Recording]]:
         mode: Any = torch._C._is_any_autocast_enabled()
         if torch.is_grad_enabled():
             inputs = tuple([x.requires_grad for x in call.leaves if isinstance(x, Tensor)])
             mode = mode, inputs, self._watch.wants_gradients()
         found = self._by_structure.get((call.structure, mode))
         if found is None:
-            key = outline_of(call.structure), mode
+            key = outline_of(call.structure, self._watch.names), mode
             route = self.routes.get(key, Route())
             if len(self.routes) < _MOST_KEYS:
                 self.routes[key] = route
@@ -163,7 +136,7 @@ class Dispatcher:
                 self._by_structure[call.structure, mode] = found
         return found
 
-    def _by_plan(self, call: _Call, route: Route, recordings: list[Recording]) -> Any:
+    def _by_plan(self, call: Call, route: Route, recordings: list[Recording]) -> Any:
         """The result; or _MISSED if no plan takes the call, or _NOT_TAKEN if the function is faster."""
         for recording in recordings:
             native, domain, race = recording.native, recording.domain, recording.race
@@ -187,34 +160,31 @@ class Dispatcher:
             return result
         return _MISSED
 
-    def _by_parts(self, call: _Call) -> Any:
+    def _by_parts(self, call: Call) -> Any:
         if not torch.is_grad_enabled():
             return self.parts.run(self.function, *call.args, **call.kwargs)
         with torch.no_grad():  # it was seen to need no gradient
             return self.parts.run(self.function, *call.args, **call.kwargs)
 
-    def _compile(self, call: _Call, route: Route) -> bool:
+    def _compile(self, call: Call, route: Route) -> bool:
         """For a call that no plan takes. Returns whether there is something new to try."""
         strict = self._options.strict
         if not (self._watch.is_settled or strict):
             return False
         is_spent = route.attempts >= _MOST_FOR_A_ROUTE or self._attempts >= _MOST_ATTEMPTS
-        if is_spent or call.reason in route.hopeless:
+        if gives_up := is_spent or call.reason in route.hopeless:
             route.misses += 1
-            call.reason = (
-                call.reason or route.reason or "its arguments change in more than their values and sizes"
-            )
+            call.reason = call.reason or route.reason or _EVER_CHANGING
             if strict or (route.recordings and route.misses <= max(_PATIENCE, route.hits)):
                 return False
+        # The function will do while another thread compiles.
         lock, attempts = self._compiling(), route.attempts
-        if not lock.acquire(
-            blocking=strict or self._draws
-        ):  # the function will do while another thread compiles
+        if not lock.acquire(blocking=strict or self._draws):
             return False
         token = is_compiling.set(True)
         try:
             if attempts == route.attempts:  # or another thread was first
-                self._settle(call, route, gives_up=is_spent or call.reason in route.hopeless)
+                self._settle(call, route, gives_up)
         except BadCall as error:
             call.reason, call.failed = f"it fails on a private copy, with {error.__cause__!r}", route
             return False
@@ -223,7 +193,7 @@ class Dispatcher:
             lock.release()
         return not strict or route.level is Level.WHOLE
 
-    def _settle(self, call: _Call, route: Route, gives_up: bool) -> None:
+    def _settle(self, call: Call, route: Route, gives_up: bool) -> None:
         function, structure, leaves, found = self.function, call.structure, call.leaves, None
         self.example = self.example or (call.args, call.kwargs)
         try:
@@ -254,7 +224,7 @@ class Dispatcher:
             if not route.recordings:
                 can_split = found is not None and compiler.parts_agree(function, structure, leaves, found)
                 route.level = refusal.level if can_split else Level.ITSELF
-            elif not call.reason:
+            elif not call.reason:  # other shapes are likely to fail in the same way
                 route.attempts = max(route.attempts, _MOST_FOR_A_ROUTE - 1) if found else _MOST_FOR_A_ROUTE
             self._tell(refusal.reason)
         self._by_structure = {}

@@ -6,7 +6,7 @@ import collections
 import dataclasses
 import enum
 import types
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -129,17 +129,20 @@ def has_text(structure: Structure) -> bool:
     return any(part[0] == "constant" and part[1] in (str, bytes) for part in parts_of(structure))
 
 
-def outline_of(structure: Structure) -> Structure:
-    """What calls have in common that differ only in their strings, their objects and their lists' lengths."""
+def outline_of(structure: Structure, flags: Collection[str]) -> Structure:
+    """What calls have in common that differ only in their objects, their lists' lengths and their text.
+
+    A string counts as text unless it is among the `flags`.
+    """
     tag, kind = structure[:2]
     if tag == "object":
         return tag, type(kind.value)
     if tag == "sequence":
-        parts = map(outline_of, structure[2:])
+        parts = (outline_of(part, () if kind is list else flags) for part in structure[2:])
         return tag, kind, *(dict.fromkeys(parts) if kind is list else parts)
     if tag in ("dict", "record"):
-        return *structure[:3], *map(outline_of, structure[3:])
-    return structure[:2] if kind in (str, bytes) else structure
+        return *structure[:3], *(outline_of(part, flags) for part in structure[3:])
+    return structure[:2] if kind in (str, bytes) and structure[2] not in flags else structure
 
 
 def unflatten(structure: Structure, leaves: Iterator[Any], objects: Iterator[Any] | None = None) -> Any:

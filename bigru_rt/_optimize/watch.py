@@ -29,6 +29,7 @@ class Watch:
         """`outer` is that of the function of which this one is a part. What that writes, this may read."""
         self.places: list[Place] = []  # state, which is read at each call and so is no change
         self.logs: list[tuple[Any, str]] = []  # what else the function changes, which no plan may read
+        self.names: set[str] = set()  # all that the code spells out
         self._function, self._outer = function, outer
         self._objects: dict[int, Any] = {}  # among the arguments, and watched like the model
         self._snapshot: Snapshot | None = None
@@ -43,6 +44,7 @@ class Watch:
             if not survey.names & _READS_ANY_NAME:
                 skipped += [(owner, name) for owner, name in self._outer.logs if name not in survey.names]
         survey = Survey(roots, skipped=[*skipped, *((x.owner, x.name) for x in self.places)])
+        self.names = survey.names
         self._snapshot, self._tensors = Snapshot(survey, survey.tensors), survey.tensors
 
     def _add_places(self, places: Sequence[Place]) -> None:

@@ -236,6 +236,20 @@ def test_it_is_a_decorator_with_or_without_options():
         bigru_rt.optimize("generate")
 
 
+def test_a_users_decorator_sees_the_arguments_as_they_were_passed():
+    gru = nn.GRU(4, 8)
+
+    def last(x, sign=1):
+        return gru(x)[1] * sign
+
+    @functools.wraps(last)
+    def decorated(*args, **kwargs):
+        return last(*args, **kwargs) + len(kwargs)
+
+    x = torch.randn(5, 2, 4)
+    assert_same(bigru_rt.optimize(decorated)(x, sign=-1), decorated(x, sign=-1))
+
+
 def test_the_runtime_of_a_loop_saves_and_serves(tmp_path):
     model, source = ready(Translator()), padded(6)
     fast = bigru_rt.optimize(model.generate)

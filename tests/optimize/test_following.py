@@ -140,6 +140,18 @@ def test_grad_mode_matters_only_to_a_result_that_requires_grad():
         assert scores(x.requires_grad_()).requires_grad
 
 
+def test_a_flag_may_decide_whether_the_result_requires_grad():
+    model = Model()
+
+    def run(x, task):
+        return model(x).sum() if task in ("loss", "fit") else str(model.labels(x).tolist())
+
+    fast, x = bigru_rt.optimize(run), signal()
+    with torch.enable_grad(), warnings.catch_warnings(action="ignore"):
+        assert fast(x, "labels") == run(x, "labels")
+        assert fast(x, "loss").requires_grad
+
+
 def test_gradients_that_are_kept_aside_still_flow():
     model, kept = Model(), []
 

@@ -27,7 +27,8 @@ _MODULE_MACHINERY = frozenset(vars(nn.Module())) - _MODULE_CONTENTS
 @functools.lru_cache(maxsize=4096)
 def names_in(code: types.CodeType) -> frozenset[str]:
     nested = (names_in(const) for const in code.co_consts if isinstance(const, types.CodeType))
-    texts = (const for const in code.co_consts if isinstance(const, str))  # for getattr
+    groups = (const if isinstance(const, (tuple, frozenset)) else (const,) for const in code.co_consts)
+    texts = (const for group in groups for const in group if isinstance(const, str))  # for getattr
     return frozenset(code.co_names).union(texts, *nested)
 
 
