@@ -156,7 +156,7 @@ def sources_of(trace: Trace, operands: Iterable[Node]) -> set[Node]:
 
 
 def require_integers(trace: Trace, result: Node, operands: Iterable[Node], of_integers: bool) -> bool:
-    """Guards the integers that one call has made. Returns whether any could have grown."""
+    """Guards the integers that one call has made. Returns whether any could have left a narrow type."""
     made = [
         x for x in ordered([result], sources_of(trace, operands), _data_of) if x.op not in ("view", "reshape")
     ]
@@ -170,7 +170,7 @@ def require_integers(trace: Trace, result: Node, operands: Iterable[Node], of_in
             measured = ops.rebuild(node, sizes) if is_sum else node
             if guard := trace.guard(_below(measured, FLOAT32_EXACT), TOO_LARGE):
                 trace.integers[guard] = node
-    return bool(growing)
+    return bool(growing) or any(_kind(node) in ("neg", "abs") for node in made)
 
 
 def _is_small(node: Node) -> bool:

@@ -261,3 +261,12 @@ def test_integers_that_float32_cannot_hold_are_still_exact(function):
     forward = bigru_rt.compile_forward(function, example=(torch.tensor([[1, 2, 3]]),))
     tokens = torch.tensor([[1, 2, 3], [300, 2**24 + 1, 2**31 + 5]])
     assert torch.equal(forward(tokens), function(tokens))
+
+
+def test_a_narrow_integer_wraps_when_its_sign_changes():
+    def model(i):
+        return i.to(torch.int8).abs(), -i.to(torch.int8), -i.to(torch.uint8)
+
+    forward = bigru_rt.compile_forward(model, example=(torch.tensor([[1, 2, 3]]),))
+    given = torch.tensor([[128, -128, 127, 0, 5]])
+    torch.testing.assert_close(forward(given), model(given))
