@@ -10,7 +10,7 @@ namespace bigru {
 namespace {
 
 // What it costs, in the pool's units of work, for threads to meet and exchange a step's state.
-constexpr Index kMeeting = 18432;
+constexpr Index kMeeting = 32768;
 // The same for one gate of one unit,
 constexpr Index kGate = 8;
 // and for one value that goes to another core.
@@ -110,8 +110,8 @@ class Recurrence {
       bytes += byte_count(*weights_.projections[0], kernels_);
     }
     const Index uncached = std::max<Index>(bytes / parts - cache_bytes() * 3 / 4, 0);
-    // Up to two and a half sequences wait for the weights; from there on, arithmetic is the limit.
-    const Index products = weights * std::max<Index>(2 * sequences, 5) / 5;
+    // One sequence waits for the weights. From two on, arithmetic is the limit.
+    const Index products = weights * std::max<Index>(2 * sequences + 1, 4) / 4;
     const Index arithmetic = (products + kGate * sequences * gates_ * units_) / parts;
     const Index waiting = std::max<Index>(uncached / bytes_for_a_wait() - arithmetic / 2, 0);
     const Index exchange = kMeeting * (1 + is_projected()) + kTransfer * sequences * units_ / parts;
@@ -119,7 +119,7 @@ class Recurrence {
   }
 
   Index input_time(Index sequences) const {
-    return has_input() ? sequences * weight_count(*weights_.inputs[0], kernels_) * 2 / 5 : 0;
+    return has_input() ? sequences * weight_count(*weights_.inputs[0], kernels_) / 2 : 0;
   }
 
   Division choose(const ThreadPool& pool, Index directions, Index sequences) const {
