@@ -47,6 +47,7 @@ x = x + x[{b|~b|i > K}].{sum|cumsum}(0).sum(0) / n
 x = x + F.interpolate(x.mT, {size=abs(k) % 50 + 1|scale_factor=1 + R}, mode={'nearest'|'linear'}).mean(2)
 x = x + F.conv_transpose1d(x.mT, torch.eye(C)[..., None].repeat(1, 1, 3), None, K).mean(2)
 x = torch.fft.irfft(torch.fft.rfft(x, {n|n + K}, 1) * {R|1j}, n, 1)
+x = x + {x.quantile(0.3, 1)|x.repeat_interleave(b[0] + 1, 1).mean(1)|F.l1_loss(x, x.flip(1))}
 x = x + x.squeeze().{softmax(0)|cumsum(-1)|mean(0)}
 x = x + {x[:, : (k % n) + 1]|x[:, ::2]}.squeeze(1).sum(-2)
 x = x + torch.from_numpy({np.arange(n) % 256|np.ones(n) * k|np.arange(n)[::-1].copy()}).float()[:, None] / 99
