@@ -247,11 +247,11 @@ class Aliases:
     def _grown(self, growth: Growth) -> Node | None:
         trace, (first, items, axis, site) = self._trace, growth
         if len(items) in trace.loops.counts():
-            joined = trace.loops.joined(items, axis, trace.interned)
+            joined = trace.loops.joined(items, axis)
             return joined and build.concat([first, joined], axis)
         # The first turn may have begun the tensor, as in `x = item if x is None else cat([x, item])`.
         has_ended = len(items) + 1 in trace.loops.counts() and trace.site != site
-        return trace.loops.joined([first, *items], axis, trace.interned) if has_ended else None
+        return trace.loops.joined([first, *items], axis) if has_ended else None
 
     def _regrown(self, tensor: Tensor, node: Node) -> Alias:
         cell = self.of(tensor).cell

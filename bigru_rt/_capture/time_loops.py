@@ -9,9 +9,10 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import math
 import operator
 from collections import defaultdict
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import replace
 from itertools import pairwise
 
@@ -25,6 +26,7 @@ from .._plan.sizes import Dim, Number, Real, Size
 Run = tuple[Node, ...]  # the same value in consecutive turns, from the first; the last few may be missing
 FEWEST_TURNS = 5
 _FEWEST_SAMPLES = 3
+_WIDE = 2048  # values in a row, such as a vocabulary's scores, that are too many to keep for every turn
 _EXTRAS = (0, 1, -1, 2)  # items in a list, beyond one for each turn
 _MOST_GIVEN = 32  # items in a list before its loop begins
 _MOST_BACKTRACKS = 2000  # in one recording
@@ -49,6 +51,10 @@ def _are_alike(run: Run) -> bool:
     return is_one_kind and bool(run[0].inputs) and not run[0].loops
 
 
+def _is_wide(node: Node) -> bool:
+    return math.prod(dim for dim in node.shape if isinstance(dim, int)) >= _WIDE
+
+
 def _require_alike(run: Run) -> None:
     if not _are_alike(run):
         raise _Uneven
@@ -67,12 +73,13 @@ def _viewed(node: Node, like: Node) -> Node | None:
 
 
 class TimeLoops:
-    def __init__(self, value: Callable[[Dim], int]) -> None:
+    def __init__(self, value: Callable[[Dim], int], interned: Callable[[Node], Node]) -> None:
         self.lengths: dict[int, Size] = {}  # the sizes that Python has looped over, by value
         self.rolled: list[Node] = []  # the turns' own nodes, which the plan no longer reads
         self.sequences: set[Node] = set()  # what it reads in their place
         self._counts_rolled: set[int] = set()
         self._value, self._backtracks = value, 0
+        self._interned = interned
         self._stopped_at: int | None = None
         self._unfinished: list[Run] = []  # what a loop with a stop has stacked
         self._stacked: dict[Run, tuple[Run, Node]] = {}  # by a run's first two nodes
@@ -115,22 +122,20 @@ class TimeLoops:
                 return result
         return None
 
-    def joined(self, parts: Sequence[Node], axis: int, interned: Callable[[Node], Node]) -> Node | None:
+    def joined(self, parts: Sequence[Node], axis: int) -> Node | None:
         """The parts end to end along an axis, if there is one for each turn of a loop."""
         if self.length_of(len(parts)) is None or len({x.shape for x in parts}) > 1:
             return None
-        turns, shape = self.stacked([interned(build.squeeze(x)) for x in parts]), parts[0].shape
+        turns, shape = self.stacked([self._interned(build.squeeze(x)) for x in parts]), parts[0].shape
         if turns is None:
             return None
         turns = build.move(build.reshape(turns, (turns.shape[0], *shape)), 0, axis)
         return build.reshape(turns, (*shape[:axis], turns.shape[axis] * shape[axis], *shape[axis + 1 :]))
 
-    def with_end_joined(
-        self, parts: Sequence[Node], axis: int, interned: Callable[[Node], Node]
-    ) -> Sequence[Node]:
+    def with_end_joined(self, parts: Sequence[Node], axis: int) -> Sequence[Node]:
         """The parts, with the last ones as one if a loop has added them to a list that it was given."""
         for count in (n for n in self.counts() if n < len(parts) < n + _MOST_GIVEN):
-            if (end := self.joined(parts[-count:], axis, interned)) is not None:
+            if (end := self.joined(parts[-count:], axis)) is not None:
                 return [*parts[:-count], end]
         return parts
 
@@ -267,8 +272,17 @@ class TimeLoops:
         self._close(Body(self, run, length), length)
         return self._stacked[run[:2]][1]
 
+    def _narrowing_runs(self, turns: int) -> Iterator[Run]:
+        """The values that each turn has made of wide ones."""
+        for nodes in self._made.values():
+            if len(nodes) == turns and not _is_wide(nodes[-1]) and any(map(_is_wide, nodes[-1].inputs)):
+                yield tuple(map(self._interned, nodes))
+
     def _close(self, body: Body, length: Dim, stop: Node | None = None) -> Node:
         """Makes the scan, with all of its values as outputs; the unread ones go later. Returns its turns."""
+        if any(_is_wide(node) for _, node in body.values.values()):
+            for run in self._narrowing_runs(body.turns):
+                body.try_to_include(run)
         values = [(column, node) for column, node in body.values.values() if node.op != "element"]
         results = ops.loop(body.position, body.updates, [node for _, node in values], stop)
         for (column, _), sequence in zip(values, results.stacked):
@@ -301,7 +315,7 @@ class Body:
 
     def __init__(self, loops: TimeLoops, run: Run, length: Dim, whole: bool = False) -> None:
         """With `whole`, all that changes from turn to turn is in the body."""
-        self.position = ops.position(length)
+        self.position, self.turns = ops.position(length), len(run)
         self.values: dict[Run, tuple[Run, Node]] = {}  # by a run's first two nodes
         self.updates: dict[Node, Node] = {}
         self._loops, self._first, self._length, self._whole = loops, run[0], length, whole
@@ -315,6 +329,14 @@ class Body:
             state, column = self._states[len(self.updates)]
             self.updates[state] = self.value(column[1:])
         return result
+
+    def try_to_include(self, run: Run) -> None:
+        before = dict(self.values), list(self._states), set(self._open), dict(self.updates)
+        try:
+            if self._loops.needs(run[-1], self._first):
+                self.include(run)
+        except (_Uneven, ops.PlanError):
+            self.values, self._states, self._open, self.updates = before
 
     def value(self, run: Run) -> Node:
         if len(set(run)) == 1 and len(run) > 1:
@@ -331,7 +353,8 @@ class Body:
 
     def _computed(self, run: Run) -> Node:
         is_source = not run[-1].inputs or (run[-1].op == "view" and run[-1].inputs == run[-2].inputs)
-        is_inside = self._whole or self._loops.needs(run[-1], self._first)
+        is_bulky = _is_wide(run[-1]) and run[-1].op in ("elementwise", "reshape", "uniform")
+        is_inside = self._whole or is_bulky or self._loops.needs(run[-1], self._first)
         if is_source or not is_inside:
             with contextlib.suppress(_Uneven):
                 return ops.element(self._loops.stack(run, self._length), self.position)

@@ -137,7 +137,7 @@ class Trace:
         self.stop, self._stop_tests = stop, list[Node]()
         self._is_past_stop = False
         self._counters: dict[SourcePlace, _Counter] = {}
-        self.loops = TimeLoops(self.value)
+        self.loops = TimeLoops(self.value, self.interned)
         self._not_negative: list[Dim] = [0]  # what guards have made certain
         self._not_zero: set[Dim] = set()
         self._bound: dict[Node, Dim] = {}

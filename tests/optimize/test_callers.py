@@ -51,6 +51,26 @@ def test_a_seed_repeats_what_is_drawn(name):
         assert_same(runs[0], runs[2])
 
 
+def test_a_sampling_loop_keeps_no_scores_of_past_turns():
+    embed, cell, out = torch.nn.Embedding(3000, 4), torch.nn.GRUCell(4, 4), torch.nn.Linear(4, 3000)
+
+    def sample(hidden, turns, top_k):
+        tokens = []
+        for _ in range(turns):
+            logits = out(hidden)
+            logits = logits.masked_fill(logits < logits.topk(top_k).values[:, -1:], -1e9)
+            tokens.append(torch.distributions.Categorical(logits=logits).sample())
+            hidden = cell(embed(tokens[-1]), hidden)
+        return torch.stack(tokens)
+
+    fast, hidden = bigru_rt.optimize(sample, device="cpu", strict=True), torch.randn(2, 4)
+    assert fast(hidden, 9, 5).shape == (9, 2)
+    assert_same(fast(hidden, 12, 1), sample(hidden, 12, 1))
+    (route,) = fast._dispatcher.routes.values()
+    plan = next(iter(route.recordings.values()))[-1].native.plan
+    assert not [node for node in plan.nodes if node.rank == 3 and 3000 in node.shape]
+
+
 def test_a_loop_that_may_end_either_way_draws_from_the_functions_distribution():
     """It has a plan for each ending. Trying the second with new noise would favour the first."""
     table = torch.nn.Embedding(4, 4)

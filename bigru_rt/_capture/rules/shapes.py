@@ -115,9 +115,9 @@ def repeat(x: Node, *dims: Any) -> Node:
 def concat(tensors: Sequence[Node], dim: int = 0) -> Node:
     parts = [x for x in tensors if x.shape != (0,)] or [tensors[0]]
     dim %= parts[0].rank
-    if (rolled := trace().loops.joined(parts, dim, trace().interned)) is not None:
+    if (rolled := trace().loops.joined(parts, dim)) is not None:
         return rolled
-    parts = [*trace().loops.with_end_joined(parts, dim, trace().interned)]
+    parts = [*trace().loops.with_end_joined(parts, dim)]
     shape = build.common_shape(x.shape for x in parts)
     return build.concat([expand(x, (*shape[:dim], x.shape[dim], *shape[dim + 1 :])) for x in parts], dim)
 

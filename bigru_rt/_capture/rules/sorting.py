@@ -18,7 +18,7 @@ Ranked = tuple[Node, Node]  # values and indices
 
 @rule("topk")
 def topk(x: Node, k: Any, dim: int = -1, largest: bool = True, sorted: bool = True) -> Ranked:
-    count = trace().dim(k, least=0)
+    count = trace().dim(k)
     if not x.rank or x.shape[dim] == count == 1:  # models sort their rows for packing, and a plan has one row
         return x, build.full(x.shape, 0)
     if count == 1 and largest:
