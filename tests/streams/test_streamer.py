@@ -237,6 +237,8 @@ def test_a_long_chunk_and_threads_give_the_same_bits(name, precision):
     )
     short = torch.cat([one.feed(chunk) for chunk in frames[0].split(7)])
     assert torch.cat([two.feed(chunk) for chunk in frames[0].split([2990, 10])]).equal(short)
+    # If a kernel's order of addition changes, long chunks stay right but go step by step.
+    assert two._engine._feed.__self__._gives_the_same_bits
 
 
 @pytest.mark.parametrize("count", [1, 20])

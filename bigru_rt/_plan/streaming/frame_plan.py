@@ -20,6 +20,8 @@ from .lengths import Length, Lengths, NotCausal, is_about_sizes
 from .step import StepBuilder
 from .tracks import Reading, Still, Track, common_block
 
+_FEW_FILTERS = 16  # a linear layer so narrow may add in another order than the convolution of a run of steps
+
 
 class Timing(NamedTuple):
     """Step k takes `hop` frames from frame `k * hop - lead` on, and gives `rate` from `k * rate - lag` on.
@@ -78,7 +80,8 @@ def _single_window(node: Node, _: Facts) -> Node | None:
     if node.op != "convolution" or product(node.shape[:-1]) != 1 or node["pool"] != (1, 1):
         return None
     x, weight, bias = node.inputs
-    if weight.shape[0] != 1:
+    groups, filters = ops.concrete(weight.shape[:2], ())
+    if groups != 1 or filters <= _FEW_FILTERS:
         return None
     for axis, taps, gap in zip((-3, -2), weight.shape[2:4], node["dilation"]):
         x = build.narrow(x, axis, 0, taps, gap)
