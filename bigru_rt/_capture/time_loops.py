@@ -28,7 +28,7 @@ FEWEST_TURNS = 5
 _FEWEST_SAMPLES = 3
 _WIDE = 2048  # values in a row, such as a vocabulary's scores, that are too many to keep for every turn
 _EXTRAS = (0, 1, -1, 2)  # items in a list, beyond one for each turn
-_MOST_GIVEN = 32  # items in a list before its loop begins
+_MOST_GIVEN = 32  # items in a list from before or after its loop
 _MOST_BACKTRACKS = 2000  # in one recording
 _MOST_CALLS_A_TURN = 8  # from one place in the code, as in an inner loop over layers
 _SMOOTH = ("add", "sub", "mul", "div", "pow", "exp", "sqrt", "log")  # so float32 will do for them
@@ -132,9 +132,11 @@ class TimeLoops:
         turns = build.move(build.reshape(turns, (turns.shape[0], *shape)), 0, axis)
         return build.reshape(turns, (*shape[:axis], turns.shape[axis] * shape[axis], *shape[axis + 1 :]))
 
-    def with_end_joined(self, parts: Sequence[Node], axis: int) -> Sequence[Node]:
-        """The parts, with the last ones as one if a loop has added them to a list that it was given."""
+    def partly_joined(self, parts: Sequence[Node], axis: int) -> Sequence[Node]:
+        """The parts, with those at either end as one if a loop has made them."""
         for count in (n for n in self.counts() if n < len(parts) < n + _MOST_GIVEN):
+            if (start := self.joined(parts[:count], axis)) is not None:
+                return [start, *parts[count:]]
             if (end := self.joined(parts[-count:], axis)) is not None:
                 return [*parts[:-count], end]
         return parts
@@ -189,6 +191,17 @@ class TimeLoops:
                 return self._stacked[run[:2]][1]
         self._uneven.add((run, length))
         raise _Uneven
+
+    def for_each_turn(self, run: Run, length: Dim, may_stop: bool) -> Node:
+        """A state's last update is never read, so it may lack an entry that would lie beyond an input."""
+        sequence, missing = self.stack(run, length), self._value(length) - len(run)
+        if may_stop or missing <= 0 or self._fits(sequence):
+            return sequence
+        del self._stacked[run[:2]]
+        return build.pad(self.stack(run, length - missing), 0, 0, missing, ops.const(0))
+
+    def _fits(self, sequence: Node) -> bool:
+        return sequence.op != "view" or all(self._value(x) >= 0 for x in ops.conditions(sequence))
 
     def _shorter(self, length: Dim) -> Dim:
         if self._value(length) < min(self.lengths, default=0) - 1:
@@ -357,7 +370,7 @@ class Body:
         is_inside = self._whole or is_bulky or self._loops.needs(run[-1], self._first)
         if is_source or not is_inside:
             with contextlib.suppress(_Uneven):
-                return ops.element(self._loops.stack(run, self._length), self.position)
+                return ops.element(self._loops.for_each_turn(run, self._length, self._whole), self.position)
         if run[1:3] not in self._open:
             values, states, opened = dict(self.values), list(self._states), set(self._open)
             try:
@@ -367,7 +380,7 @@ class Body:
                 self.values, self._states, self._open = values, states, opened
                 self._loops.backtrack()
         # A value that is read several turns later passes through as many states.
-        lags = range(1, max(len(run) - _FEWEST_SAMPLES, 2))
+        lags = range(1, max(len(run) // 2, 2))
         if run[0] is self._first or not any(_are_alike(run[lag:]) for lag in lags):
             raise _Uneven
         is_moved = len(run) > 2 and _are_alike(run[1:]) and run[1].inputs != run[2].inputs

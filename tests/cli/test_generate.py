@@ -40,6 +40,17 @@ def test_results_are_those_of_one_call_whatever_the_batching(cli, settings):
     assert cli("generate", "-i", "a.txt", "b.jsonl", *flags(settings)).lines == expected
 
 
+def test_bad_words_and_repeated_ngrams(cli):
+    def said(word, *options):
+        return cli("generate", word, "--print-ids", *options).lines[0].split()
+
+    first, second = said("cat")[:2]
+    banned = said("cat", "--bad-words-ids", f"{first},{second}")
+    assert banned[0] == first and banned[1] != second
+    usual, once_each = said("mississippi"), said("mississippi", "--no-repeat-ngram-size", 1)
+    assert len(set(usual)) < len(usual) and len(set(once_each)) == len(once_each)
+
+
 def test_stops_biases_and_eos_ids(cli):
     k, vowel = pronouncer().generate("cat").tokens[0, :2]
     for stop in (["--stop", "AE1"], ["--stop-ids", f"{k},{vowel}"]):

@@ -117,7 +117,7 @@ def concat(tensors: Sequence[Node], dim: int = 0) -> Node:
     dim %= parts[0].rank
     if (rolled := trace().loops.joined(parts, dim)) is not None:
         return rolled
-    parts = [*trace().loops.with_end_joined(parts, dim)]
+    parts = [*trace().loops.partly_joined(parts, dim)]
     shape = build.common_shape(x.shape for x in parts)
     return build.concat([expand(x, (*shape[:dim], x.shape[dim], *shape[dim + 1 :])) for x in parts], dim)
 
@@ -156,6 +156,8 @@ def split(x: Node, split_size_or_sections: Any = None, dim: int = 0, split_size:
 
 @rule("chunk")
 def chunk(x: Node, chunks: Any, dim: int = 0) -> list[Node]:
+    if trace().dim(chunks) == x.shape[dim]:
+        return split(x, 1, dim)
     count = trace().static(chunks)
     return split(x, (x.shape[dim] + count - 1) // count, dim)
 

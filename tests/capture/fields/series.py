@@ -315,3 +315,34 @@ class AttentionOverDrivers(Model):
             _, (hidden, cell) = self.lstm(torch.mul(F.softmax(weights, 1), x[:, t, :])[None], (hidden, cell))
             encoded[:, t, :] = hidden
         return encoded
+
+
+class SineWavesAndTheirFuture(Model):
+    """As in the tutorial: one chunk for each position, and then some steps on its own outputs."""
+
+    def __init__(self):
+        super().__init__()
+        self.cell, self.out = nn.LSTMCell(6, 8), nn.Linear(8, 6)
+
+    def forward(self, x):
+        state, outputs = None, []
+        for piece in x.chunk(x.size(1), dim=1):
+            state = self.cell(piece[:, 0], state)
+            outputs += [self.out(state[0])]
+        for _ in range(4):
+            state = self.cell(outputs[-1], state)
+            outputs += [self.out(state[0])]
+        return torch.stack(outputs, 1)
+
+
+class FirstTurnWithoutFeedback(Model):
+    def __init__(self):
+        super().__init__()
+        self.cell = nn.LSTMCell(6, 6)
+
+    def forward(self, x):
+        state, outputs = None, []
+        for t, frame in enumerate(x.unbind(1)):
+            state = self.cell(frame if t == 0 else frame + state[0], state)
+            outputs.append(state[0][:, None])
+        return torch.cat(outputs, 1)
