@@ -161,7 +161,9 @@ def written_names(survey: Survey) -> Iterator[list[str]]:
     """Gives a list, and fills it with what the block has changed."""
     before, names = _everything(survey), list[str]()
     yield names
-    names += [label + name for (_, label, name), _, _ in _changed(before, survey)]
+    changed = (label + name for (_, label, name), _, _ in _changed(before, survey))
+    # A scripted module's buffers are also listed under the name of its own class.
+    names += [name for name in changed if not name.startswith("RecursiveScriptModule.")]
 
 
 def _is_state(before: _Seen | None, after: _Seen) -> bool:
