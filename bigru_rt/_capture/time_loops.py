@@ -185,11 +185,12 @@ class TimeLoops:
         # The earliest turn is the likeliest to be the odd one.
         is_backwards = self._ancestry(run[0]).bit_count() > self._ancestry(run[-1]).bit_count()
         peeled = (self._without_first, self._without_last)
+        self._uneven.add((run, length))  # for now too: two recurrences may each lead to the other
         for attempt in (self._lifted, *(reversed(peeled) if is_backwards else peeled)):
             with contextlib.suppress(_Uneven, ops.PlanError):
                 self._stacked[run[:2]] = run, attempt(run, length)
+                self._uneven.remove((run, length))
                 return self._stacked[run[:2]][1]
-        self._uneven.add((run, length))
         raise _Uneven
 
     def for_each_turn(self, run: Run, length: Dim, may_stop: bool) -> Node:
