@@ -20,6 +20,6 @@ echo "the small install takes $megabytes MB"
 cd "$scratch"
 "$installed" -c 'import importlib.util as u; assert not u.find_spec("torch") and not u.find_spec("triton")'
 [ "$(venv/bin/bigru-rt generate cat)" = "K AE1 T" ]
-venv/bin/bigru-rt info --json | grep -q '"c_library": ".*libbigru.so"'
+venv/bin/bigru-rt info --json | grep '"c_library": ".*libbigru.so"' >/dev/null # -q would close the pipe early
 "$python" "$root/examples/c/save_denoiser.py" denoiser.bigru
 "$installed" -W error "$root/tests/packaging/without_torch.py" denoiser.bigru

@@ -89,17 +89,23 @@ def _onnxruntime_loader(threads: int) -> Callable[[Path], Graph]:
     return load
 
 
-def _openvino_loader(threads: int, precision: str = "f32") -> Callable[[Path], Graph]:
+@functools.cache
+def _openvino_core() -> Any:
+    """One for the process: freeing several out of order can leave a freed signal stack in place."""
     sys.modules["openvino_telemetry"] = None  # type: ignore[assignment]  # without it, OpenVINO reports nothing
     import openvino
 
+    return openvino.Core()
+
+
+def _openvino_loader(threads: int, precision: str = "f32") -> Callable[[Path], Graph]:
     settings = {
         "PERFORMANCE_HINT": "LATENCY",
         "INFERENCE_NUM_THREADS": threads,
         "INFERENCE_PRECISION_HINT": precision,  # its default is bfloat16 where the processor has it
         "ENABLE_CPU_PINNING": False,  # pinning would also bind the thread that times the other engines
     }
-    core = openvino.Core()
+    core = _openvino_core()
 
     def load(path: Path) -> Graph:
         model = core.compile_model(str(path), "CPU", settings)

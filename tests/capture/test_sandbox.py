@@ -2,7 +2,6 @@
 
 import functools
 import pickle
-import signal
 import sys
 import threading
 import types
@@ -143,7 +142,7 @@ def test_an_interrupt_leaves_the_sandbox_usable():
     def model(x, interrupt):
         LOG.append(1)
         if interrupt:
-            signal.raise_signal(signal.SIGINT)
+            raise KeyboardInterrupt
         return len(LOG)
 
     sandbox = ModelSandbox(model)
