@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -19,8 +19,8 @@ from .._capture.stops import most_turns
 from .._capture.ties import StableTies
 from .._capture.trace import Stop, Trace, Unsupported, raised_at
 from .._capture.verify import TOLERANCE
-from .._plan.graph import Plan, ordered
-from .._plan.sizes import symbols_in
+from .._plan.graph import Node, Plan, ordered
+from .._plan.sizes import Size, symbols_in
 from .._runtime import Options
 from .call_model import CallModel
 from .comparing import difference, rounding_error
@@ -51,8 +51,12 @@ def _require_tame(trace: Trace) -> None:
             raise _FollowsData(f"{ON_VALUE} at {line}")
 
 
-def _require_rolled(trace: Trace) -> None:
-    """Unrolled, a loop that stopped would only ever stop at the same turn."""
+def _require_rolled(plan: Plan, trace: Trace, counts: Sequence[int]) -> None:
+    """Unrolled, a loop whose end depends on the data would only ever end at the same turn."""
+    reasons = {node["reason"] for node in plan.effects if node.op == "guard"}
+    for turns, repeat in trace.repeats.items():
+        if repeat.guard["reason"] in reasons and not _inputs_behind([turns], trace) <= set(counts):
+            raise _FollowsData(repeat.guard["reason"])
     for (line, _), outcomes in trace.branches.items():
         if len(outcomes) > 2 and len(set(outcomes)) > 1:
             raise _FollowsData(f"{ON_VALUE} at {line}, in a loop whose turns differ")
@@ -65,11 +69,15 @@ def cause_of(error: Exception) -> str:
     return f"{SPELLS}{where}" if Spelled.__name__ in str(error) else f"recording it raised {error!r}{where}"
 
 
-def _loop_bounds(trace: Trace) -> set[int]:
-    """The inputs from which the loops' numbers of turns come."""
-    symbols = {k for turns in trace.repeats for k in symbols_in(turns)}
+def _inputs_behind(sizes: Iterable[Size], trace: Trace) -> set[int]:
+    """The inputs from whose values these sizes come."""
+    symbols = {k for size in sizes for k in symbols_in(size)}
     binds = [node for node in trace.guards[0] if node.op == "bind" and node["symbol"] in symbols]
-    return {node["index"] for node in ordered([*binds, *trace.counter_bounds()]) if node.op == "given"}
+    return _inputs_of(binds)
+
+
+def _inputs_of(nodes: Sequence[Node]) -> set[int]:
+    return {node["index"] for node in ordered(nodes) if node.op == "given"}
 
 
 class _Search:
@@ -94,7 +102,8 @@ class _Search:
         self._prober.counts = []
         if self._integers and not self._model.fixed:
             _, trace = self._record(self._prober.brief, None)
-            self._prober.counts = sorted(_loop_bounds(trace).intersection(self._integers))
+            bounds = _inputs_behind(trace.repeats, trace) | _inputs_of(trace.counter_bounds())
+            self._prober.counts = sorted(bounds.intersection(self._integers))
 
     def _refusal(
         self, natives: Sequence[NativeCall], probe: Probe, copy: ModelCopy | None = None
@@ -175,7 +184,7 @@ class _Search:
             self._record, lambda x: model.run(x.row, model.following()), self._agrees, probe, other
         )
         found = list(recordings.general())
-        _require_rolled(found[0][1])
+        _require_rolled(*found[0], prober.counts)
         natives = [self._native(*each) for each in found]
         if reason := self._refusal(natives, prober.example):
             raise Unsupported(reason)
