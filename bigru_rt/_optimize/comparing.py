@@ -6,6 +6,7 @@ import math
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from .._capture.arguments import to_array
 from .._capture.precision import error_of, unmasked
@@ -19,16 +20,23 @@ def _outline(structure: Structure) -> list[Any]:
     return [type(head[1].value) if head[0] == "object" else head for head in heads]
 
 
-def difference(got: Any, expected: Any) -> float:
-    """The largest relative error. Another integer counts as 1, and another type or shape as infinite."""
+def _paired(got: Any, expected: Any) -> list[tuple[Tensor, Tensor]] | None:
+    """The values of two results side by side, or None if their types or nests differ."""
     ours: list[Any] = []
     theirs: list[Any] = []
     structure = flatten(expected, theirs, whole=True)
     if _outline(flatten(got, ours, whole=True)) != _outline(structure):
+        return None
+    kinds = leaf_kinds(structure)
+    return [(as_tensor(kind, a), as_tensor(kind, b)) for kind, a, b in zip(kinds, ours, theirs)]
+
+
+def difference(got: Any, expected: Any) -> float:
+    """The largest relative error. Another integer counts as 1, and another type or shape as infinite."""
+    if (pairs := _paired(got, expected)) is None:
         return math.inf
     error = 0.0
-    for kind, *pair in zip(leaf_kinds(structure), ours, theirs):
-        a, b = (as_tensor(kind, leaf) for leaf in pair)
+    for a, b in pairs:
         if b.is_floating_point() or b.is_complex():
             error = max(error, relative_error(to_array(a), to_array(b)))
         elif not torch.equal(a, b):
@@ -38,14 +46,8 @@ def difference(got: Any, expected: Any) -> float:
 
 def rounding_error(got: Any, expected: Any) -> float:
     """For the worst value: its error's norm over its own, or the share of its integers that change."""
-    ours: list[Any] = []
-    theirs: list[Any] = []
-    structure = flatten(expected, theirs, whole=True)
-    if _outline(flatten(got, ours, whole=True)) != _outline(structure):
+    if (pairs := _paired(got, expected)) is None:
         return 1.0
-    pairs = [
-        (as_tensor(kind, a), as_tensor(kind, b)) for kind, a, b in zip(leaf_kinds(structure), ours, theirs)
-    ]
     errors = (
         error_of([unmasked(to_array(a), to_array(b))], b.is_floating_point()) if a.shape == b.shape else 1.0
         for a, b in pairs

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextvars
 import copy
+import operator
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -43,7 +44,7 @@ def on_copy(
     function: Callable[..., Any],
     structure: Structure,
     leaves: Sequence[Any],
-    run: Callable[..., Any] = lambda function, /, *args, **kwargs: function(*args, **kwargs),
+    run: Callable[..., Any] = operator.call,
 ) -> Study:
     """`structure` and `leaves` are of `(args, kwargs, state)`."""
     draws = False
