@@ -9,7 +9,7 @@ from typing import Any, TypeAlias
 import numpy as np
 from torch import Tensor
 
-from .._capture.arguments import unwatched
+from .._capture.arguments import to_array, unwatched
 from .._capture.python.arrays import TracedArray
 from .._capture.trace import Unsupported
 from .._nests import fields_of, is_record
@@ -36,7 +36,7 @@ class _Seen:
 
     def _contents_now(self) -> Any:
         if isinstance(self._value, Tensor):  # a write through `.data` leaves the version as it is
-            return self._value._version, self._value.shape, hash(str(self._value.flatten()[:64].tolist()))
+            return self._value._version, self._value.shape, to_array(self._value).tobytes()
         return self._value.tobytes() if isinstance(self._value, np.ndarray) else None
 
     def has_changed(self) -> bool:

@@ -306,6 +306,19 @@ def test_arguments_are_changed_as_the_function_changes_them():
         assert_same(ours, theirs)
 
 
+def test_a_write_through_data_reaches_the_end_of_an_argument():
+    model = Model()
+
+    def score(x):
+        x.data[-1, -1] = 0
+        return model(x)
+
+    ours = signal(2, 30)
+    theirs = ours.clone()
+    assert_same(bigru_rt.optimize(score, strict=True)(ours), score(theirs))
+    assert torch.equal(ours, theirs)
+
+
 def saved_and_loaded(model):
     torch.save(model, file := io.BytesIO())
     return torch.load(io.BytesIO(file.getvalue()), weights_only=False)
