@@ -59,6 +59,14 @@ def indexed_writes(x):
     return y.index_fill(1, torch.tensor([2]), -1.0)
 
 
+def reduced_by_scatter(x, *kinds):
+    index, base = ids(x)[..., None].expand_as(x), x[:, :1].repeat(1, 7, 1)
+    results = [
+        base.scatter_reduce(1, index, x, kind, include_self=own) for kind in kinds for own in (False, True)
+    ]
+    return torch.cat(results, 1)
+
+
 def packed(x):
     lengths = (x[..., 0] > -9).sum(1) // 2 + (x.size(1) == x.size(1))
     padded, back = pad_packed_sequence(pack_padded_sequence(x, lengths, True, False), True, -1.0, x.size(1))
@@ -126,6 +134,29 @@ FUNCTIONS = {
     "scatter": lambda x: (
         torch.zeros(len(x), 5).scatter_add(1, ids(x), x[..., 1]).scatter(1, ids(x)[:, :1], 9.0)
     ),
+    "scattered sums and means": lambda x: reduced_by_scatter(x, "sum", "mean"),
+    "scattered extremes": lambda x: reduced_by_scatter(x, "amax", "amin"),
+    "scattered means of integers": lambda x: reduced_by_scatter((x * 9).long(), "mean"),
+    "reduced by index": lambda x: x[..., :3].index_reduce(2, torch.tensor([0, 2, 0, 0, 2, 2]), x, "amax"),
+    "pools with indices": lambda x: torch.cat(F.max_pool1d(x.round().mT, 3, 2, 1, return_indices=True), 1),
+    "pools an image with indices": lambda x: torch.cat(
+        F.max_pool2d(x.round().log()[:, None], (2, 3), (1, 2), 1, ceil_mode=True, return_indices=True)[1:]
+    ),
+    "pools everything with indices": lambda x: torch.cat(nn.AdaptiveMaxPool1d(1, True)(x.round().mT), 1),
+    "unpools": lambda x: F.max_unpool1d(
+        *F.max_pool1d(x.mT, 2, 2, 1, return_indices=True), 2, 2, 1, x.mT.shape
+    ),
+    "unpools an image": lambda x: F.max_unpool2d(
+        *nn.MaxPool2d((1, 2), return_indices=True)(x[:, None]), (1, 2)
+    ),
+    "pools by a norm": lambda x: F.lp_pool1d(x, 2, 3, 2) + F.lp_pool1d(x.abs(), 1.5, 4, ceil_mode=True),
+    "trapezia": lambda x: (
+        torch.trapezoid(x, dim=1, dx=0.3)
+        + torch.trapezoid(x, x.cumsum(1), dim=-2)
+        + F.pad(torch.cumulative_trapezoid(x, VECTOR), (1, 0)).mean(1)
+    ),
+    "kronecker": lambda x: torch.kron(x, W[:2, :3]),
+    "named splits": lambda x: torch.dsplit(x, 2)[1] + torch.hsplit(x[:, 0], [1, 4])[1][:, None],
     "positions": lambda x: x + TABLE[: x.size(1)] + F.embedding(torch.arange(x.shape[1]), TABLE),
     "scaled by length": lambda x: x / math.sqrt(x.size(1)) + x / x.size(1) + x * x.size(1) ** -0.5,
     "len": lambda x: x / len(x[0]) + torch.ones(len(x[0]), 1) + x.new_full((1,), x.numel() // len(x)),

@@ -16,6 +16,7 @@ from . import (
     linear_algebra,
     losses,
     masks,
+    pooling,
     products,
     recurrent,
     reductions,

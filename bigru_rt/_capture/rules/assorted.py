@@ -39,6 +39,35 @@ def diff(x: Node, n: int = 1, dim: int = -1, prepend: Node | None = None, append
     return x
 
 
+def _trapezia(y: Node, x: Node | None, dx: Any, dim: int) -> Node:
+    count = trace().maximum(y.shape[dim] - 1, 0)
+    heights = apply("add", build.narrow(y, dim, 0, count), build.narrow(y, dim, 1, count))
+    if x is not None:
+        trailing = y.rank - 1 - dim % y.rank
+        x = build.reshape(x, (*x.shape, *[1] * trailing)) if x.rank == 1 else x
+        dx = diff(x, dim=-1 - trailing)
+    return apply("mul", apply("mul", heights, dx), 0.5)
+
+
+@rule("trapezoid trapz")
+def trapezoid(y: Node, x: Node | None = None, dx: Any = 1, dim: int = -1) -> Node:
+    return reduce("sum", _trapezia(y, x, dx, dim), dim)
+
+
+@rule("cumulative_trapezoid")
+def cumulative_trapezoid(y: Node, x: Node | None = None, dx: Any = 1, dim: int = -1) -> Node:
+    return build.along(_trapezia(y, x, dx, dim), dim, ops.cumsum)
+
+
+@rule("kron")
+def kron(a: Node, b: Node) -> Node:
+    rank = max(a.rank, b.rank)
+    outer, inner = ((*[1] * (rank - x.rank), *x.shape) for x in (a, b))
+    a = build.reshape(a, [n for size in outer for n in (size, 1)])
+    b = build.reshape(b, [n for size in inner for n in (1, size)])
+    return build.reshape(apply("mul", a, b), [m * n for m, n in zip(outer, inner)])
+
+
 @rule("diagonal")
 def diagonal(x: Node, offset: int = 0, dim1: int = 0, dim2: int = 1) -> Node:
     pair = [dim1 % x.rank, dim2 % x.rank]
@@ -210,6 +239,9 @@ _FORMULAS: dict[str, Callable[..., Any]] = {
     "column_stack": lambda parts: shapes.concat(
         [x if x.rank > 1 else build.reshape(x, (product(x.shape), 1)) for x in parts], 1
     ),
+    "hsplit": lambda x, sections: tensor_split(x, sections, min(1, x.rank - 1)),
+    "vsplit": lambda x, sections: tensor_split(x, sections, 0),
+    "dsplit": lambda x, sections: tensor_split(x, sections, 2),
     "unsafe_chunk": shapes.chunk,
     "unsafe_split unsafe_split_with_sizes": shapes.split,
     "special_logsumexp": RULES["logsumexp"],

@@ -1,19 +1,15 @@
-"""Convolution in one or two dimensions, and pooling."""
+"""Convolution in one or two dimensions."""
 
 from __future__ import annotations
 
-import functools
-import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from ..._plan import build, ops
 from ..._plan.graph import Node
 from ..._plan.rewriting import Facts
-from ..._plan.sizes import Dim, Size, minimum, product
-from ..trace import Unsupported
-from .reductions import mean, reduce
-from .registry import apply, expand, listed, rule, trace
+from ..._plan.sizes import Dim, minimum
+from .registry import expand, listed, rule, trace
 
 
 def per_axis(value: Any, count: int) -> list[Any]:
@@ -21,7 +17,7 @@ def per_axis(value: Any, count: int) -> list[Any]:
     return values * count if len(values) == 1 else values
 
 
-class _Sliding(NamedTuple):
+class Sliding(NamedTuple):
     """How a window moves along one axis."""
 
     taps: Dim
@@ -51,11 +47,11 @@ class _Sliding(NamedTuple):
         return ops.view(x, shape, (0,) * x.rank, [*moves, (axis, self.dilation)])
 
 
-def slidings_of(kernel: Sequence[Dim], *options: Any) -> list[_Sliding]:
-    return [_Sliding(*each) for each in zip(kernel, *(per_axis(value, len(kernel)) for value in options))]
+def slidings_of(kernel: Sequence[Dim], *options: Any) -> list[Sliding]:
+    return [Sliding(*each) for each in zip(kernel, *(per_axis(value, len(kernel)) for value in options))]
 
 
-def _fused(x: Node, weight: Node, bias: Node, slidings: list[_Sliding]) -> Node:
+def _fused(x: Node, weight: Node, bias: Node, slidings: list[Sliding]) -> Node:
     """x [..., *space, channels] by a constant weight [groups, filters, *kernel, channels]."""
     count, (groups, filters, *kernel, channels) = len(slidings), ops.concrete(weight.shape, ())
     if groups > 1 and channels == 1 and filters != 1:  # with its own copy of a channel, it is depthwise
@@ -78,7 +74,7 @@ def _fused(x: Node, weight: Node, bias: Node, slidings: list[_Sliding]) -> Node:
     return build.reshape(result, (*leading, *result.shape[-count - 1 :]))
 
 
-def _as_products(x: Node, weight: Node, bias: Node, slidings: list[_Sliding]) -> Node:
+def _as_products(x: Node, weight: Node, bias: Node, slidings: list[Sliding]) -> Node:
     """The same for any weight, as a linear layer over each group's windows."""
     count, (groups, filters, *_, channels) = len(slidings), weight.shape
     for sliding in slidings:
@@ -114,74 +110,3 @@ def convolution(
         build.move(x, -count - 1, -1), grouped, bias, slidings_of(kernel, stride, padding, dilation)
     )
     return build.move(result, -1, -count - 1)
-
-
-def _pooled(
-    fn: str,
-    count: int,
-    x: Node,
-    kernel: Any,
-    stride: Any,
-    padding: Any,
-    dilation: Any,
-    fill: float,
-    ceil: bool,
-) -> Node:
-    """One axis at a time, channels last."""
-    widths = [trace().dim(width) for width in per_axis(kernel, count)]
-    slidings = slidings_of(widths, widths if stride in (None, [], ()) else stride, padding, dilation, ceil)
-    x = build.move(x, -count - 1, -1)
-    for axis, sliding in enumerate(slidings, -count - 1):
-        x = reduce(fn, sliding.windows(x, axis, fill), -1)
-    return build.move(x, -1, -count - 1)
-
-
-def _max_pool(
-    count: int, x: Node, kernel_size: Any, stride: Any = None, padding: Any = 0, dilation: Any = 1,
-    ceil_mode: bool = False, return_indices: bool = False,
-) -> Node:  # fmt: skip
-    if return_indices:
-        raise Unsupported("pooling with indices")
-    return _pooled("max", count, x, kernel_size, stride, padding, dilation, -math.inf, ceil_mode)
-
-
-def _average_pool(
-    count: int, x: Node, kernel_size: Any, stride: Any = None, padding: Any = 0, ceil_mode: bool = False,
-    count_include_pad: bool = True, divisor_override: int | None = None,
-) -> Node:  # fmt: skip
-    total = _pooled("sum", count, x, kernel_size, stride, padding, 1, 0, ceil_mode)
-    if divisor_override or (count_include_pad and not ceil_mode):
-        return apply("div", total, divisor_override or product(per_axis(kernel_size, count)))
-    ones = build.full((1, *x.shape[-count:]), 1)
-    if count_include_pad:
-        ones = build.full((1, *(n + 2 * p for n, p in zip(x.shape[-count:], per_axis(padding, count)))), 1)
-    covered = _pooled(
-        "sum", count, ones, kernel_size, stride, 0 if count_include_pad else padding, 1, 0, ceil_mode
-    )
-    for axis in range(-count, 0):
-        covered = build.narrow(covered, axis, 0, total.shape[axis])
-    return apply("div", total, covered)
-
-
-def adaptive_pool(fn: str, count: int, x: Node, output_size: Any, return_indices: bool = False) -> Node:
-    if return_indices:
-        raise Unsupported("pooling with indices")
-    for axis, bins in zip(range(x.rank - count, x.rank), per_axis(output_size, count)):
-        size = x.shape[axis]
-        if bins is None or bins == size:
-            continue
-        if isinstance(bins, Size):
-            raise Unsupported("pooling to a run-time size")
-        edges = [(k * size // bins, ((k + 1) * size + bins - 1) // bins) for k in range(bins)]
-        pieces = [build.narrow(x, axis, start, stop - start) for start, stop in edges]
-        x = build.concat(
-            [mean(p, axis, True) if fn == "mean" else reduce(fn, p, axis, True) for p in pieces], axis
-        )
-    return x
-
-
-for _count in (1, 2, 3):
-    rule(f"max_pool{_count}d")(functools.partial(_max_pool, _count))
-    rule(f"avg_pool{_count}d")(functools.partial(_average_pool, _count))
-    rule(f"adaptive_max_pool{_count}d")(functools.partial(adaptive_pool, "max", _count))
-    rule(f"adaptive_avg_pool{_count}d")(functools.partial(adaptive_pool, "mean", _count))

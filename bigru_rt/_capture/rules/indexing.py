@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Sequence
 from typing import Any
 
@@ -15,7 +14,8 @@ from ..numbers import as_node
 from ..trace import Unsupported
 from .arithmetic import in_result_dtype
 from .masks import coordinates
-from .registry import Index, apply, call, expand, rule, trace
+from .registry import Index, apply, call, expand, result_dtype, rule, trace
+from .sorting import sort
 
 
 def _position(index: Any, size: Dim) -> Dim:
@@ -210,24 +210,60 @@ def take_along_dim(x: Node, indices: Node, dim: int) -> Node:
     return gather(x, dim, expand(indices, shape))
 
 
-def _scatter(add: bool, x: Node, dim: int, index: Node, src: Any = None, value: Any = None) -> Node:
-    given = value if src is None else src
+def _scattered(x: Node, dim: int, index: Node, given: Any) -> tuple[Node, Node]:
+    """The flat places that a scatter writes to, and its values."""
     source = as_node(given if isinstance(given, Node) else in_result_dtype(given))
     for axis in range(source.rank):
         source = build.narrow(source, axis, 0, index.shape[axis])
-    return _put(x, _along(x.shape, dim, index), source, add)
+    return _along(x.shape, dim, index), source
 
 
-def _index_put(add: bool, x: Node, dim: int, index: Node, source: Any = None, value: Any = None) -> Node:
-    given = value if source is None else source
+def _indexed(x: Node, dim: int, index: Node, given: Any) -> tuple[Node, Node]:
+    """The same for `index_copy` and its like."""
     places = build.take(_places(x.shape), dim, build.flatten(index))
-    return _put(x, places, given if isinstance(given, Node) else in_result_dtype(given), add)
+    return places, as_node(given if isinstance(given, Node) else in_result_dtype(given))
 
 
-rule("scatter")(functools.partial(_scatter, False))
-rule("scatter_add")(functools.partial(_scatter, True))
-rule("index_fill index_copy")(functools.partial(_index_put, False))
-rule("index_add")(functools.partial(_index_put, True))
+def _combined(x: Node, places: Node, values: Node, reduce: str, include_self: bool = True) -> Node:
+    """x with all the values for each place reduced to one."""
+    if reduce == "sum":
+        return _put(x if include_self else _put(x, places, 0), places, values, add=True)
+    if reduce == "mean":
+        counts = _combined(build.full(x.shape, 1), places, as_node(1), "sum", include_self)
+        means = apply("div", _combined(x, places, values, "sum", include_self), counts)
+        return means if result_dtype().is_floating_point else apply("floor", means)
+    if reduce == "amin":
+        return apply("neg", _combined(apply("neg", x), places, apply("neg", values), "amax", include_self))
+    if reduce != "amax":
+        raise Unsupported(f"a scatter with reduce={reduce!r}")
+    # The last write stands, so the values go in rising order.
+    rising, order = sort(build.flatten(expand(values, places.shape)))
+    highest = _put(x, build.take(build.flatten(places), 0, order), rising)
+    return apply("max", highest, x) if include_self else highest
+
+
+@rule("scatter")
+def scatter(x: Node, dim: int, index: Node, src: Any = None, value: Any = None) -> Node:
+    return _put(x, *_scattered(x, dim, index, value if src is None else src))
+
+
+@rule("scatter_add scatter_reduce")
+def scatter_reduce(
+    x: Node, dim: int, index: Node, src: Node, reduce: str = "sum", include_self: bool = True
+) -> Node:
+    return _combined(x, *_scattered(x, dim, index, src), reduce, include_self)
+
+
+@rule("index_fill index_copy")
+def index_copy(x: Node, dim: int, index: Node, source: Any = None, value: Any = None) -> Node:
+    return _put(x, *_indexed(x, dim, index, value if source is None else source))
+
+
+@rule("index_add index_reduce")
+def index_reduce(
+    x: Node, dim: int, index: Node, source: Node, reduce: str = "sum", include_self: bool = True
+) -> Node:
+    return _combined(x, *_indexed(x, dim, index, source), reduce, include_self)
 
 
 @rule("index_put")

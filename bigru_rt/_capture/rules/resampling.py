@@ -13,7 +13,8 @@ from ..._plan.sizes import Dim, product, real, to_int
 from ..trace import Unsupported
 from . import shapes
 from .arithmetic import clamp
-from .convolution import adaptive_pool, convolution, per_axis, slidings_of
+from .convolution import convolution, per_axis, slidings_of
+from .pooling import adaptive_pool
 from .reductions import reduce
 from .registry import apply, call, expand, rule, trace
 

@@ -240,3 +240,21 @@ class PedestriansTogether(Model):
             steps.append(self.out(x.view(-1, 8)))
             place = place + steps[-1]
         return torch.cumsum(torch.stack(steps, dim=1), dim=1)[None]
+
+
+class SeenOrUnseenItems(Model):
+    def __init__(self):
+        super().__init__()
+        self.embed, self.gru = nn.Embedding(30, 8, padding_idx=0), nn.GRU(8, 8, batch_first=True)
+        self.energy, self.out = nn.Linear(8, 1), nn.Linear(8, 30)
+
+    def inputs(self, rows, length):
+        return padded_words(rows, length)
+
+    def forward(self, items, lengths):
+        states, _ = self.gru(self.embed(items))
+        last = states.gather(1, (lengths - 1).view(-1, 1, 1).expand(-1, -1, 8))
+        energies = self.energy((states + last).tanh()).mT.masked_fill_(items[:, None] == 0, -1e9)
+        one_hot = torch.FloatTensor(*items.size(), 30).fill_(0).scatter_(2, items[..., None], 1.0)
+        is_seen = torch.bmm((items > 0).float()[:, None], one_hot).bool()
+        return energies.softmax(-1) @ one_hot + self.out(last).masked_fill(is_seen, -torch.inf).softmax(-1)

@@ -346,3 +346,17 @@ class FirstTurnWithoutFeedback(Model):
             state = self.cell(frame if t == 0 else frame + state[0], state)
             outputs.append(state[0][:, None])
         return torch.cat(outputs, 1)
+
+
+class HeartbeatsPooledAndUnpooled(Model):
+    lengths = (12, 2, 5, 37, 150)
+
+    def __init__(self):
+        super().__init__()
+        self.filters, self.gru = nn.Conv1d(6, 8, 3, padding=1), nn.GRU(8, 8, batch_first=True)
+        self.pool, self.unpool = nn.MaxPool1d(2, return_indices=True), nn.MaxUnpool1d(2)
+
+    def forward(self, signal):
+        x = self.filters(signal.mT)
+        peaks, places = self.pool(x)
+        return self.unpool(self.gru(peaks.mT)[0].mT, places, output_size=x.size())

@@ -436,3 +436,28 @@ class SampleBySample(Model):
             sample = wave[-1].unsqueeze(-1)
         wave = torch.stack(wave).transpose(0, 1)
         return torch.sign(wave) / 15 * (16 ** torch.abs(wave) - 1)
+
+
+class GroupedRecurrencesOverBands(Model):
+    def __init__(self):
+        super().__init__()
+        self.neighbours = nn.Unfold((1, 3), padding=(0, 1))
+        self.down = nn.Sequential(nn.Conv2d(6, 8, (1, 5), (1, 2), (0, 2), groups=2), nn.PReLU())
+        self.past = nn.ConvTranspose2d(8, 8, 3, padding=(4, 1), dilation=(2, 1), groups=8)
+        self.loudness = nn.GRU(8, 8, batch_first=True)
+        self.halves = nn.ModuleList(nn.GRU(4, 2, batch_first=True, bidirectional=True) for _ in range(2))
+        self.norm, self.up = nn.LayerNorm((5, 8)), nn.ConvTranspose2d(8, 2, (1, 5), (1, 2), (0, 2))
+
+    def inputs(self, rows, length):
+        return (torch.randn(rows, 9, length, 2),)
+
+    def forward(self, spectrum):
+        x = spectrum.permute(0, 3, 2, 1)
+        rows, parts, frames, bins = x.shape
+        x = self.down(self.neighbours(x).reshape(rows, 3 * parts, frames, bins))
+        x = self.past(F.pad(x, [0, 0, 4, 0]))
+        x = x * self.loudness(x.pow(2).mean(-1).mT)[0].mT.sigmoid()[..., None]
+        bands = x.unflatten(1, (2, 4)).permute(0, 3, 4, 2, 1).reshape(rows * frames, 5, 8)
+        bands = torch.cat([gru(half)[0] for gru, half in zip(self.halves, bands.chunk(2, -1))], -1)
+        mask = self.up(self.norm(bands.view(rows, -1, 5, 8)).permute(0, 3, 1, 2)).tanh()
+        return mask.permute(0, 3, 2, 1) * spectrum

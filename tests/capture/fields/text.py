@@ -347,3 +347,21 @@ class PointerNetwork(Model):
             visited[list(range(rows)), tour[-1]] = True
             x = points[torch.arange(rows), tour[-1].data, :]
         return torch.stack(tour, 1)
+
+
+class WordsFromPieces(Model):
+    def __init__(self):
+        super().__init__()
+        self.embed, self.lstm = nn.Embedding(30, 8), nn.LSTM(16, 8, batch_first=True)
+
+    def inputs(self, rows, length):
+        return (words(rows, length),)
+
+    def forward(self, pieces):
+        x = self.embed(pieces)
+        word = (pieces % 3 == 0).cumsum(1).clamp(max=pieces.size(1) - 1)[..., None].expand_as(x)
+        pooled = [
+            torch.zeros_like(x).scatter_reduce(1, word, x, kind, include_self=False)
+            for kind in ("mean", "amax")
+        ]
+        return self.lstm(torch.cat(pooled, -1))[0]
