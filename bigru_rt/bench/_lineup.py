@@ -33,12 +33,12 @@ def _places(options: Options) -> list[tuple[str, int | None]]:
     ]
 
 
-def ours(subject: Subject, options: Options) -> Iterator[Entrant]:
+def ours(subject: Subject, options: Options, job: Job) -> Iterator[Entrant]:
+    open_model = subject.opener(job)
     for precision, (device, threads) in itertools.product(options.precision, _places(options)):
         if (precision, device) != ("float16", "cpu"):
-            yield Entrant(
-                Result(OURS, precision, device, threads), subject.opener(threads, precision, device)
-            )
+            opener = functools.partial(open_model, threads=threads, precision=precision, device=device)
+            yield Entrant(Result(OURS, precision, device, threads), opener)
 
 
 def _eager(subject: Subject, options: Options, job: Job) -> Iterator[Entrant]:

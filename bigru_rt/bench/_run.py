@@ -106,7 +106,7 @@ def _note_other_work(case: Case) -> None:
 def _measure(subject: Subject, job: Job, case: Case, options: Options, folder: Path, say: _Progress) -> None:
     title = f"{case.model} ({case.size})"
     say(f"{title}: loading engines and checking outputs")
-    entrants = [*_lineup.ours(subject, options), *_lineup.peers(subject, options, job, case, folder)]
+    entrants = [*_lineup.ours(subject, options, job), *_lineup.peers(subject, options, job, case, folder)]
     case.results[:0] = [entrant.result for entrant in entrants]
     check = Checker(subject.reference, job)
     for entrant in entrants:
@@ -134,7 +134,7 @@ def _measure(subject: Subject, job: Job, case: Case, options: Options, folder: P
 
 
 def _measure_loads(subject: Subject, job: Job, options: Options, say: _Progress) -> Iterator[LoadCase]:
-    for entrant in _lineup.ours(subject, options):
+    for entrant in _lineup.ours(subject, options, job):
         engine, size = entrant.result, (job.rows, job.length, job.new_tokens, job.sampling)
         case = LoadCase(
             subject.name, *size, engine.precision, engine.device, engine.threads, options.max_rows

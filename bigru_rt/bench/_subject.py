@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -15,7 +15,7 @@ from .. import FallbackWarning, load
 from .._runtime import CompiledModel
 from . import _inputs, _ours
 from ._eager import Eager, modules_of
-from ._job import Job, Opener, Request, UsageError, brief
+from ._job import Job, Request, UsageError, brief
 from ._options import Options
 from ._peer_loop import Stepper
 from ._sources import SHAPES, is_saved, pieces_of
@@ -47,6 +47,7 @@ class Subject:
         self.name = name
         self.pieces = None if is_saved(name) else pieces_of(name)
         self._example: Request | None = None
+        self._path = name if self.pieces is None else None
         try:
             with warnings.catch_warnings(action="ignore", category=FallbackWarning):  # they become notes
                 self._prepare(inputs_file, folder)
@@ -67,20 +68,35 @@ class Subject:
             self._example = _inputs.from_example(self.model, pieces["example"], pieces.get("prompt"))
         self.reference: Stepper
         if pieces is None:
-            self._open, self.reference = partial(_ours.open_file, self.name), _PlanInPyTorch(self.name)
+            self.reference = _PlanInPyTorch(self.name)
             return
         example = self._example or _inputs.from_example(self.model, pieces["example"], None)
         modules_of(pieces, example.row(0).inputs)
         self.reference = Eager(pieces, threads=1)
-        plan = self.model.plan
-        if plan is None or self.model.why_unsavable() or any(node.op == "guard" for node in plan.nodes):
-            self._open = partial(_ours.open_source, self.name)  # it may need its code
-        else:
-            model.save(folder / "model.bigru")
-            self._open = partial(_ours.open_file, str(folder / "model.bigru"))
+        if self.model.plan is not None and not self.model.why_unsavable():
+            self._path = str(folder / "model.bigru")
+            model.save(self._path)
 
-    def opener(self, threads: int | None, precision: str, device: str) -> Opener:
-        return partial(self._open, threads=threads, precision=precision, device=device)
+    def _may_need_code(self, job: Job, path: str) -> bool:
+        """Whether a guard may send a row to the model's own code, which a saved file lacks."""
+        plan = self.model.plan
+        if self.pieces is None or plan is None or not any(node.op == "guard" for node in plan.nodes):
+            return False
+        if job.new_tokens:  # its tokens may differ from run to run
+            return True
+        runner = _ours.open_file(path, device="cpu")
+        try:
+            for request in job.requests:
+                runner.run(job, request)
+        except (ValueError, RuntimeError):
+            return True
+        return False
+
+    def opener(self, job: Job) -> Callable[..., _ours.OurRunner]:
+        """From the saved file where that is enough, as in a service, which then needs no torch."""
+        if self._path is None or self._may_need_code(job, self._path):
+            return partial(_ours.open_source, self.name)
+        return partial(_ours.open_file, self._path)
 
     def jobs(self, options: Options) -> Iterator[tuple[str | None, Job]]:
         """Each job, and what it has ten times as much of as the last one that names nothing."""

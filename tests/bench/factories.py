@@ -45,6 +45,15 @@ def packed():
     return {"forward": forward, "example": (torch.randint(30, (2, 6)), torch.tensor([6, 4]))}
 
 
+def guarded():
+    """Its branch is taken from 5,000 positions on, where no plan is made."""
+    model = lively(SentenceEncoder(50, 8, 16, 1))
+    return {
+        "forward": lambda x: -model(x) if x.size(1) >= 5000 else model(x),
+        "example": torch.randint(50, (1, 5)),
+    }
+
+
 def unexportable():
     model = lively(SentenceEncoder(50, 8, 16, 1))
     return {"forward": lambda x: torch.special.i0(model(x)), "example": torch.randint(50, (1, 5))}

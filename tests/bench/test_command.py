@@ -146,6 +146,14 @@ def test_scaling_tails_and_memory(bench, factories):
         assert 10 < result["memory"]["peak_mb"] < psutil.Process().memory_info().rss / 2e6
 
 
+def test_a_guarded_model_is_weighed_without_torch_unless_it_needs_its_code(bench, factories):
+    _, report, _, _ = bench(f"{factories}:guarded", "--peers", "none", memory=True)
+    (result,) = report["cases"][0]["results"]
+    assert result["memory"]["peak_mb"] < psutil.Process().memory_info().rss / 2e6
+    status, report, _, _ = bench(f"{factories}:guarded", "--peers", "none", "--length", 5000)
+    assert status == 0 and report["cases"][0]["results"][0]["error"] is None
+
+
 def test_the_busy_process_ends_with_its_block():
     with pytest.raises(KeyboardInterrupt), _timing.busy_core() as busy:
         assert psutil.Process(busy).is_running()
