@@ -5,7 +5,6 @@ from __future__ import annotations
 import functools
 import math
 from collections.abc import Hashable
-from typing import NamedTuple
 
 import numpy as np
 
@@ -28,19 +27,11 @@ from .sizes import Dim
 # In elements. A table spares a product, but a loaded model should take little more memory than its weights.
 _LARGEST_TABLE = 2**22
 _SMALL_TABLE = 2**17
-_SMALL_MODEL = 6_000_000
 
 
-class _TableLimits(NamedTuple):
-    in_start: int
-    in_step: int
-
-    @staticmethod
-    def of(plan: Plan) -> _TableLimits:
-        weights = sum(math.prod(ops.concrete(node.shape, ())) for node in plan.nodes if node.op == "const")
-        tenth = min(_LARGEST_TABLE, max(_SMALL_TABLE, weights // 10))
-        # A small decoder's step waits for its weights, and a table takes a tenth off its time.
-        return _TableLimits(tenth, _LARGEST_TABLE if weights < _SMALL_MODEL else tenth)
+def _largest_table(plan: Plan) -> int:
+    weights = sum(math.prod(ops.concrete(node.shape, ())) for node in plan.nodes if node.op == "const")
+    return min(_LARGEST_TABLE, max(_SMALL_TABLE, weights // 10))
 
 
 def _is_plain_linear(node: Node) -> bool:
@@ -81,29 +72,28 @@ def _one_hot_index(x: Node, facts: Facts) -> Node | None:
     return index.inputs[1] if is_counted else None
 
 
-def _is_lookup(x: Node, outputs: Dim, facts: Facts, limits: _TableLimits) -> bool:
+def _is_lookup(x: Node, outputs: Dim, facts: Facts, largest: int) -> bool:
     """Whether a linear over x is better kept as a table."""
     if x.op != "gather" or x.inputs[0].op != "const" or x.inputs[0].rank != 2:
         return _one_hot_index(x, facts) is not None
-    largest = limits.in_step if facts.variation(x).by_step else limits.in_start
     return x.inputs[0]["value"].shape[0] * ops.concrete((outputs,), ())[0] <= largest
 
 
-def fold_into_table(node: Node, facts: Facts, limits: _TableLimits) -> Node | None:
+def fold_into_table(node: Node, facts: Facts, largest: int) -> Node | None:
     """What depends only on a token is worked out for every token."""
     if node.op == "elementwise":
         looked_up = [x for x in node.inputs if x.op == "gather" and x.inputs[0].op == "const"]
         if (
             not looked_up
             or looked_up[0].inputs[0].rank != 2
-            or not _is_lookup(looked_up[0], node.shape[-1], facts, limits)
+            or not _is_lookup(looked_up[0], node.shape[-1], facts, largest)
         ):
             return None
         table, index = looked_up[0].inputs
         operands = [table if x is looked_up[0] else repeated_vector(x, facts) for x in node.inputs]
         known = [build.expand(x, table.shape) for x in operands if x is not None]
         return ops.gather(ops.rebuild(node, known), index) if len(known) == len(operands) else None
-    if not _is_plain_linear(node) or not _is_lookup(node.inputs[0], node.shape[-1], facts, limits):
+    if not _is_plain_linear(node) or not _is_lookup(node.inputs[0], node.shape[-1], facts, largest):
         return None
     x, weight, addend = node.inputs
     bias, hot = repeated_vector(addend, facts), _one_hot_index(x, facts)
@@ -128,7 +118,7 @@ def _columns(x: Node) -> list[Node]:
     return [ops.view(p, (*x.shape[:-1], p.shape[axis]), x["start"], x["axes"]) for p in joined.inputs]
 
 
-def split_linear(node: Node, facts: Facts, limits: _TableLimits) -> Node | None:
+def split_linear(node: Node, facts: Facts, largest: int) -> Node | None:
     """`linear(cat(a, b))` in parts, where one never changes, is repeated, or can become a table."""
     parts = _columns(node.inputs[0]) if _is_plain_linear(node) else []
     if not all(isinstance(part.shape[-1], int) for part in parts):
@@ -137,7 +127,7 @@ def split_linear(node: Node, facts: Facts, limits: _TableLimits) -> Node | None:
     offset = 0
     for part in parts:
         (width,) = ops.concrete(part.shape[-1:], ())
-        lookup = part if _is_lookup(part, node.shape[-1], facts, limits) else None
+        lookup = part if _is_lookup(part, node.shape[-1], facts, largest) else None
         kind = facts.variation(part), frozenset(broadcast_axes(part) - {part.rank - 1}), lookup
         groups.setdefault(kind, []).append((part, range(offset, offset + width)))
         offset += width
@@ -153,7 +143,7 @@ def split_linear(node: Node, facts: Facts, limits: _TableLimits) -> Node | None:
         part = members[0][0]
         return (
             facts.variation(part),
-            not _is_lookup(part, node.shape[-1], facts, limits),
+            not _is_lookup(part, node.shape[-1], facts, largest),
             -len(broadcast_axes(part)),
         )
 
@@ -197,7 +187,7 @@ def fuse_input_product(node: Node, facts: Facts) -> Node | None:
 
 def optimise(plan: Plan) -> Plan:
     tabling = (
-        functools.partial(rule, limits=_TableLimits.of(plan)) for rule in (split_linear, fold_into_table)
+        functools.partial(rule, largest=_largest_table(plan)) for rule in (split_linear, fold_into_table)
     )
     plan = simplify.rewrite_and_hoist(
         plan, (*simplify.RULES, fold_affine, fuse_convolution.fold_affine, *tabling)

@@ -29,21 +29,31 @@ class Reader(nn.Module):
         return self.lstm(self.convolutions(signal).transpose(1, 2))[0]
 
 
+def load_and_weigh(path):
+    """The model, and the bytes of the arrays that it keeps."""
+    tracemalloc.start()
+    try:
+        loaded = bigru_rt.load(path, device="cpu")
+        arrays = tracemalloc.take_snapshot().filter_traces(
+            [tracemalloc.DomainFilter(True, np.lib.tracemalloc_domain)]
+        )
+    finally:
+        tracemalloc.stop()
+    return loaded, sum(trace.size for trace in arrays.traces)
+
+
+def packed_bytes(runtime):
+    return float(re.search(r"([\d.]+) MB packed", runtime.explain())[1]) * 1e6
+
+
 def test_a_loaded_model_frees_the_arrays_of_its_file_and_can_write_them_again(tmp_path):
     torch.manual_seed(0)
     model, signal = Reader().eval(), torch.randn(1, 96, 20)
     first, second = tmp_path / "first.bigru", tmp_path / "second.bigru"
     compiled = bigru_rt.compile_forward(model, example=(signal,), device="cpu", strict=True)
     compiled.save(first)
-    tracemalloc.start()
-    try:
-        loaded = bigru_rt.load(first, device="cpu")
-        arrays = tracemalloc.take_snapshot().filter_traces(
-            [tracemalloc.DomainFilter(True, np.lib.tracemalloc_domain)]
-        )
-    finally:
-        tracemalloc.stop()
-    assert sum(trace.size for trace in arrays.traces) < 0.3 * sum(x.nbytes for x in model.parameters())
+    loaded, array_bytes = load_and_weigh(first)
+    assert array_bytes < 0.3 * sum(x.nbytes for x in model.parameters())
     loaded.save(second)
     assert second.read_bytes() == first.read_bytes()
     for each in (loaded, pickle.loads(pickle.dumps(loaded))):
@@ -65,5 +75,19 @@ def test_a_layer_that_reads_the_prompt_and_takes_the_steps_is_packed_once():
         bos_id=1,
         device="cpu",
     )
-    packed = float(re.search(r"([\d.]+) MB packed", runtime.explain())[1]) * 1e6
-    assert 1 <= packed / gru.weight_hh_l0.nbytes < 1.1
+    assert 1 <= packed_bytes(runtime) / gru.weight_hh_l0.nbytes < 1.1
+
+
+def test_a_decoder_holds_no_table_that_outgrows_its_weights(tmp_path):
+    embed, cell, out = layers = nn.ModuleList(
+        [nn.Embedding(3000, 64), nn.GRUCell(64, 128), nn.Linear(128, 3000)]
+    )
+
+    def step(token, state):
+        state = cell(embed(token), state)
+        return out(state), state
+
+    runtime = bigru_rt.compile(lambda: torch.zeros(1, 128), step, example=(), bos_id=1, device="cpu")
+    runtime.save(tmp_path / "model.bigru")
+    loaded, array_bytes = load_and_weigh(tmp_path / "model.bigru")
+    assert array_bytes + packed_bytes(loaded) < 1.5 * sum(x.nbytes for x in layers.parameters())
