@@ -43,6 +43,32 @@ Span find_content(const float* corner, const View& windows) {
   return content;
 }
 
+// How many quads cover an image along kY or kX.
+Index quads_along(const View& windows, int axis) {
+  return ceil_div(windows.sizes[axis] * windows.sizes[axis + kPoolY - kY], 2);
+}
+
+// How many quads the image has, or 0 if the direct way is the faster or the only one. That may depend on
+// nothing but the layer and this image, since the two ways round differently.
+Index count_quads(const View& windows, const Weights& weights) {
+  constexpr Index kLeastChannels = 16, kLeastQuads = 16;
+  const Matrix& m = *weights.main[0];
+  if (weights.main.size() > 1 || weights.depthwise || m.format != Format::Float32 || !m.finite) return 0;
+  if (std::min(m.width, windows.sizes[kChannel]) < kLeastChannels) return 0;
+  for (int axis : {kY, kX}) {
+    const int pool = axis + kPoolY - kY, tap = axis + kTapY - kY;
+    const Index block = windows.sizes[pool], step = windows.strides[tap];
+    if (windows.sizes[tap] != 3 || block > 2 || windows.sizes[axis] * block < 2) return 0;
+    if (windows.sizes[axis] > 1 && windows.strides[axis] != block * step) return 0;
+    if (block > 1 && windows.strides[pool] != step) return 0;
+  }
+  const Index quads = quads_along(windows, kY) * quads_along(windows, kX);
+  return quads >= kLeastQuads ? quads : 0;
+}
+
+// More quads at a time share the transformed filters, until their inputs outgrow the cache.
+Index quads_in_a_patch(Index channels) { return channels <= 128 ? kMaxPatchRows : kMaxPatchRows / 2; }
+
 class Convolution {
  public:
   Convolution(const Kernels& kernels, const Weights& weights, Function activation, Workspace& workspace)
@@ -59,6 +85,32 @@ class Convolution {
     filter_ = {
         weights.main[0],       workspace.window_offsets.data(), run,      channels_, weights.bias, activation,
         windows.sizes[kPoolY], windows.sizes[kPoolX],           corners_, nullptr};
+  }
+
+  void run_in_quads(ThreadPool& pool) const {
+    constexpr Index kGrain = 8;  // whole tiles
+    const Index total = images_.back().last_quad, most = quads_in_a_patch(channels_);
+    const Index each = work_of(kMaxPatchRows, 2 * weight_count(*filter_.weight, kernels_)) / kMaxPatchRows;
+    const Index panels = filter_.weight->panels;
+    // Each patch transforms the filters, so with one patch the threads share those.
+    if (const int slices = pool.slices(total * each, panels / 2); total <= most && slices > 1) {
+      std::atomic<std::uint64_t> failed = 0;
+      pool.run(slices, total * each, [&](int slice) {
+        failed |= convolve_quads(0, total, {panels * slice / slices, panels * (slice + 1) / slices}, slice);
+      });
+      return redo_directly(0, failed, 0);
+    }
+    const Index round = most * pool.threads() * ceil_div(ThreadPool::kRound, most * each);
+    for (Index start = 0; start < total; start += round) {
+      const Index count = std::min(round, total - start), grains = ceil_div(count, kGrain);
+      const int slices = pool.slices(count * each, grains);
+      const Index patches = std::min(grains, round_up(ceil_div(count, most), slices));
+      const auto edge = [&](Index i) { return start + std::min(grains * i / patches * kGrain, count); };
+      share_evenly(pool, slices, count * each, patches, [&](int slice, Index begin, Index end) {
+        for (Index i = begin; i < end; ++i)
+          redo_directly(edge(i), convolve_quads(edge(i), edge(i + 1), {0, panels}, slice), slice);
+      });
+    }
   }
 
   void run(ThreadPool& pool) const {
@@ -85,6 +137,48 @@ class Convolution {
   }
 
  private:
+  // A quad's first result, and how many it has.
+  struct QuadPlace {
+    const Image& image;
+    Index y, x, height, width;
+  };
+
+  QuadPlace place_of(Index quad) const {
+    const Image& image = *std::ranges::upper_bound(images_, quad, {}, &Image::last_quad);
+    const Index* sizes = image.results->sizes;
+    const Index high = filter_.pool_height == 2 ? 1 : 2, wide = filter_.pool_width == 2 ? 1 : 2;
+    const Index across = quads_along(*image.windows, kX), number = quad - image.first_quad;
+    const Index y = number / across * high, x = number % across * wide;
+    return {image, y, x, std::min(high, sizes[kY] - y), std::min(wide, sizes[kX] - x)};
+  }
+
+  // The quads [begin, end), which are one patch. Returns a bit for each that failed.
+  std::uint64_t convolve_quads(Index begin, Index end, Span panels, int slice) const {
+    Quad quads[kMaxPatchRows];
+    for (Index i = begin; i < end; ++i) {
+      const auto [image, y, x, height, width] = place_of(i);
+      const Index *windows = image.windows->strides, *results = image.results->strides;
+      quads[i - begin] = {image.corner + y * windows[kY] + x * windows[kX],
+                          image.out + y * results[kY] + x * results[kX],
+                          results[kY],
+                          results[kX],
+                          height * filter_.pool_height,
+                          width * filter_.pool_width};
+    }
+    return kernels_.convolve_quads(filter_, {quads, end - begin, panels, scratch_[slice].data()});
+  }
+
+  // Winograd's differences turn an infinity into NaN, where the model may keep it.
+  void redo_directly(Index first_quad, std::uint64_t failed, int slice) const {
+    for (; failed; failed &= failed - 1) {
+      const auto [image, y, x, height, width] = place_of(first_quad + std::countr_zero(failed));
+      for (Index line = y; line < y + height; ++line) {
+        const Index first = image.first + line * image.results->sizes[kX] + x;
+        convolve(first, first + width, 0, filter_.weight->panels, slice);
+      }
+    }
+  }
+
   // The results [begin, end), for some panels of each group's filters.
   void convolve(Index begin, Index end, Index first_panel, Index last_panel, int slice) const {
     const Index most = kMaxPatchRows / pooled_;
@@ -159,10 +253,20 @@ class Convolution {
 }  // namespace
 
 void Executor::run_convolution(const Instruction& instruction, Index place, Rows rows) {
+  const Weights& weights = engine.weights()[place];
   std::vector<Image>& images = workspace->images;
+  const auto is_in_quads = [&] { return images.back().last_quad > 0; };
   const auto flush = [&] {
-    if (!images.empty())
-      Convolution(kernels, engine.weights()[place], Function(instruction.argument), *workspace).run(pool);
+    if (images.empty()) return;
+    const Convolution convolution(kernels, weights, Function(instruction.argument), *workspace);
+    if (is_in_quads()) {
+      const Index channels = images[0].windows->sizes[kChannel];
+      for (Storage<char>& bytes : workspace->patch_scratch)
+        bytes.reserve(winograd_bytes(channels, quads_in_a_patch(channels)));
+      convolution.run_in_quads(pool);
+    } else {
+      convolution.run(pool);
+    }
     images.clear();
   };
   images.clear();
@@ -170,13 +274,15 @@ void Executor::run_convolution(const Instruction& instruction, Index place, Rows
     const Resolved* resolved = reach(*row, place);
     if (!resolved || resolved->views[0].count() == 0) continue;
     const View &results = resolved->views[0], &windows = resolved->views[1];
-    if (!images.empty() && !same_taps(*images[0].windows, windows)) flush();
+    const Index quads = count_quads(windows, weights);
+    if (!images.empty() && (!same_taps(*images[0].windows, windows) || is_in_quads() != (quads > 0))) flush();
     for (Index i = 0; i < results.sizes[kImage]; ++i) {
       const Index first = images.empty() ? 0 : images.back().last;
+      const Index first_quad = images.empty() ? 0 : images.back().last_quad;
       const float* corner = row->at(windows) + i * windows.strides[kImage];
-      const bool may_skip = windows.sizes[kTapY] > 1 && !engine.weights()[place].depthwise;
+      const bool may_skip = windows.sizes[kTapY] > 1 && !weights.depthwise && !quads;
       images.push_back({corner, row->at(results) + i * results.strides[kImage], &windows, &results, first,
-                        first + results.sizes[kY] * results.sizes[kX],
+                        first + results.sizes[kY] * results.sizes[kX], first_quad, first_quad + quads,
                         may_skip ? find_content(corner, windows) : kEverything});
     }
   }

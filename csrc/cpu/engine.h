@@ -36,8 +36,9 @@ struct Image {
   const float* corner;
   float* out;
   const View *windows, *results;
-  Index first, last;  // the numbers of its results, among those of all the images
-  Span content;       // from the corner; all else that its windows read is zero
+  Index first, last;            // the numbers of its results, among those of all the images
+  Index first_quad, last_quad;  // the same, if it is convolved in quads
+  Span content;                 // from the corner; all else that its windows read is zero
 };
 
 // The memory of one call. The next call reuses it, so that a warm request hardly allocates.

@@ -117,6 +117,35 @@ void test_convolution(const Kernels& kernels, Format format, Index results, Inde
   });
 }
 
+// An image of three by `width` windows, so that quads overhang it.
+void test_quads(const Kernels& kernels, Index width, Index channels) {
+  constexpr Index kHeight = 3;
+  const Index depth = 9 * channels, line = (width + 2) * channels;
+  const Floats image = noise((kHeight + 2) * line), bias = noise(channels),
+               weight = noise(channels * depth, 1 / std::sqrt(depth + 9.0f));
+  Floats out(kHeight * width * channels);
+  std::vector<Index> offsets;
+  for (Index k = 0; k < depth; ++k) offsets.push_back(k / (3 * channels) * line + k % (3 * channels));
+  std::vector<Quad> quads;
+  for (Index y = 0; y < kHeight; y += 2)
+    for (Index x = 0; x < width; x += 2)
+      quads.push_back({&image[y * line + x * channels], &out[(y * width + x) * channels], width * channels,
+                       channels, std::min<Index>(2, kHeight - y), std::min<Index>(2, width - x)});
+  const Packed packed(kernels, {channels, depth}, Format::Float32, weight.data());
+  Storage<char> scratch(winograd_bytes(channels, std::ssize(quads)));
+  const Filter filter{
+      &packed.matrix(), offsets.data(), 3 * channels, channels, bias.data(), Function::Copy, 1, 1,
+      nullptr,          nullptr};
+  const QuadPatch patch{quads.data(), std::ssize(quads), {0, packed.matrix().panels}, scratch.data()};
+  check(!kernels.convolve_quads(filter, patch), "finite quads");
+  check_close(out, 1e-5, "a convolution in quads", [&](Index i) {
+    const Index window = i / channels, corner = window / width * line + window % width * channels;
+    double sum = bias[i % channels];
+    for (Index k = 0; k < depth; ++k) sum += weight[i % channels * depth + k] * image[corner + offsets[k]];
+    return sum;
+  });
+}
+
 // Whichever way it is computed, a bfloat16 dot product is that of the rounded numbers.
 void test_bfloat16_dot(const Kernels& kernels, Format format, Index count) {
   constexpr Index kWidth = 53, kDepth = 77;
@@ -223,7 +252,9 @@ void test_kernels(const Kernels& kernels) {
     for (Index results : {1, 7, 32}) {
       for (Index channels : {1, 21, 67}) {
         test_convolution(kernels, format, results, channels, false);
-        if (format == Format::Float32) test_convolution(kernels, format, results, channels, true);
+        if (format != Format::Float32) continue;
+        test_convolution(kernels, format, results, channels, true);
+        test_quads(kernels, 2 * results - 1, channels);
       }
       if (format >= Format::Bfloat16Dot) test_bfloat16_dot(kernels, format, results);
     }

@@ -21,6 +21,14 @@ KINDS = {
     "two filters": ((2, 2, 3, 2, 16), {"dilation": (1, 2)}),
     "three filters": ((1, 3, 2, 2, 37), {"pool": (2, 2)}),
     "many filters": ((1, 250, 7, 1, 9), {}),
+    # Winograd's way, where the image is large enough.
+    "quads": ((1, 67, 3, 3, 19), {"activation": "tanh"}),
+    "quads pooled": ((1, 16, 3, 3, 32), {"pool": (2, 2), "activation": "relu"}),
+    "quads pooled in height": ((1, 192, 3, 3, 16), {"pool": (2, 1)}),
+    "quads pooled in width": ((1, 29, 3, 3, 150), {"pool": (1, 2), "activation": "sigmoid"}),
+    "quads but for strides": ((1, 16, 3, 3, 16), {"stride": (1, 2)}),
+    "quads but for dilation": ((1, 16, 3, 3, 16), {"dilation": (2, 1)}),
+    "quads but for pooling": ((1, 16, 3, 3, 16), {"pool": (1, 3)}),
 }
 
 
@@ -52,10 +60,11 @@ def test_reduced_precision_stays_close(kind, precision, tolerance):
     check(plan, *ragged(*shape, lengths=(5, 41)), precision=precision, tolerance=tolerance)
 
 
+@pytest.mark.parametrize("length", [5, 23])
 @pytest.mark.parametrize("kind", KINDS)
-def test_a_row_has_the_same_bits_in_any_batch_and_on_any_threads(kind):
+def test_a_row_has_the_same_bits_in_any_batch_and_on_any_threads(kind, length):
     plan, shape = plan_of(kind)
-    row = normal(0, 5, *shape)
+    row = normal(0, length, *shape)
     alone = run_forward(plan, row, threads=1)[0][0]
     for count, threads in [(1, 3), (3, 1), (40, 2)]:
         np.testing.assert_array_equal(run_forward(plan, *[row] * count, threads=threads)[0][count - 1], alone)
@@ -68,6 +77,17 @@ def test_pooling_keeps_nan_wherever_it_lies(kind):
     for row, place in zip(rows, [(0, 0), (3, 0), (0, 3), (3, 3)]):
         row[place] = np.nan
     check(plan, *rows)
+
+
+@pytest.mark.parametrize("value", [np.nan, np.inf, -np.inf])
+@pytest.mark.parametrize("kind", ["quads", "quads pooled", "quads pooled in height", "quads pooled in width"])
+def test_a_value_that_is_not_finite_reaches_only_its_own_windows(kind, value):
+    plan, shape = plan_of(kind)
+    rows = [normal(0, 31, *shape) for _ in range(4)]
+    for row, place in zip(rows, [(0, 0, 0), (7, 2, 5), (30, 6, 15)]):
+        row[place] = value
+    check(plan, *rows)
+    np.testing.assert_array_equal(run_forward(plan, *rows)[0][3], run_forward(plan, rows[3])[0][0])
 
 
 def padded_plan(kind, filters=None):

@@ -106,6 +106,30 @@ struct Filter {
   const Span* inputs;    // [pool_height]: in these windows of every row, all other inputs are zero
 };
 
+// Two by two adjacent windows of a 3 x 3 convolution, or fewer at an image's edge.
+struct Quad {
+  const float* corner;
+  float* out;
+  Index out_down, out_across;  // from one result to the next
+  Index height, width;         // in windows
+};
+
+struct QuadPatch {
+  const Quad* quads;
+  Index count;  // 1 to kMaxPatchRows
+  Span panels;
+  void* scratch;  // winograd_bytes()
+};
+
+// In floats: an odd number of cache lines, so that the rows of a tile do not share a cache set.
+constexpr Index winograd_pitch(Index channels) { return ((channels + 15) / 16 | 1) * 16; }
+
+// For the sums, the filters and the inputs, with the widest vectors.
+constexpr Index winograd_bytes(Index channels, Index quads) {
+  return 4 *
+         (kMaxPatchRows * 49 * 16 + 4 * (channels + 1) * 48 + 16 * (quads + 1) * winograd_pitch(channels));
+}
+
 // What bounds a float32 layer from above; see docs/screening.md.
 struct Bounds {
   const float* balance;  // [depth]: powers of two; x is multiplied by them, and the rest divided
@@ -159,6 +183,9 @@ struct Kernels {
   void (*convolve)(const Filter& filter, const Patch& patch);
   // Each output reads its own channel. The weight is float32, and its depth is the number of taps.
   void (*convolve_depthwise)(const Filter& filter, const Patch& patch);
+  // For a float32 filter. Returns a bit for each quad that met a value that is not finite, whose
+  // results `convolve` must give instead.
+  std::uint64_t (*convolve_quads)(const Filter& filter, const QuadPatch& patch);
   // Writes values that `linear` cannot exceed, or NaN. Activations get 8 bits a plane (1 or 2 planes).
   void (*upper_bounds)(const Bounds& bounds, int planes, const Patch& patch);
   // sums[i] = row ids[i] of a row-major matrix times x, with the very roundings of `linear`.

@@ -4,6 +4,7 @@
 #include "cpu/kernels/fourier.h"
 #include "cpu/kernels/recurrent.h"
 #include "cpu/kernels/screening.h"
+#include "cpu/kernels/winograd.h"
 
 #define BIGRU_QUOTE_TOKEN(name) #name
 #define BIGRU_QUOTE(name) BIGRU_QUOTE_TOKEN(name)
@@ -23,6 +24,7 @@ constinit const Kernels BIGRU_ISA = {
     .steps = steps,
     .convolve = convolve,
     .convolve_depthwise = convolve_depthwise,
+    .convolve_quads = convolve_quads,
     .upper_bounds = upper_bounds,
     .rescore = rescore,
     .map = map,
