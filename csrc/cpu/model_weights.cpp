@@ -48,7 +48,8 @@ Weights ModelWeights::plan(const Program& program, const Instruction& instructio
     }
   }
   if (constants.size() > 1) weights.bias = program.constants[constants[1]].data;
-  if (rounds_inputs(format_) || weights.screen || instruction.op == Op::Convolution) {
+  if (rounds_inputs(format_) || weights.screen || instruction.op == Op::Convolution ||
+      instruction.op == Op::RecurrentSequence) {
     const Index depth = weights.main[0]->depth + (weights.inputs.empty() ? 0 : weights.inputs[0]->depth);
     const Index projected = weights.projections.empty() ? 0 : weights.projections[0]->depth;
     deepest_copied_ = std::max({deepest_copied_, depth, projected});

@@ -109,7 +109,12 @@ class Recurrence {
       weights += weight_count(*weights_.projections[0], kernels_);
       bytes += byte_count(*weights_.projections[0], kernels_);
     }
-    const Index uncached = std::max<Index>(bytes / parts - cache_bytes() * 3 / 4, 0);
+    Index uncached = std::max<Index>(bytes / parts - cache_bytes() * 3 / 4, 0);
+    // A lone sequence reads one triangle and the diagonal, and has more arithmetic for each weight.
+    if (sequences == 1 && parts == 1 && has_bands(*weights_.main[0], cell_)) {
+      weights = weights * 3 / 4;
+      uncached = uncached * 5 / 8;
+    }
     // One sequence waits for the weights. From two on, arithmetic is the limit.
     const Index products = weights * std::max<Index>(2 * sequences + 1, 4) / 4;
     const Index arithmetic = (products + kGate * sequences * gates_ * units_) / parts;

@@ -86,6 +86,30 @@ void test_products(const Kernels& kernels, Format format, Index count, Index wid
   }
 }
 
+// Successive steps in one call must have the bits of single steps.
+void test_sequence(const Kernels& kernels, Cell cell, Index width) {
+  constexpr Index kSteps = 4;
+  const int gates = gate_count(cell);
+  const Floats weight = noise(gates * width * width, 0.1f), bias = noise(gates * width);
+  const Packed packed(kernels, {width, width, gates}, Format::Float32, weight.data());
+  const RecurrentLayer layer{cell, &packed.matrix(), nullptr, bias.data()};
+  const Index blocks = ceil_div(width, kernels.lanes);
+  Storage<char> scratch(scratch_bytes(width));
+  Floats together = noise((kSteps + 1) * 2 * width), apart = together;
+  const auto row = [&](Floats& states, Index t) {
+    float* state = &states[2 * t * width];
+    return ProductRow{nullptr, state, bias.data(), state + 2 * width, state + width, state + 3 * width};
+  };
+  std::vector<ProductRow> rows;
+  for (Index t = 0; t < kSteps; ++t) {
+    rows.push_back(row(together, t));
+    const ProductRow single = row(apart, t);
+    kernels.step(layer, {&single, 1, 0, blocks, false, scratch.data()});
+  }
+  kernels.steps(layer, {rows.data(), kSteps, 0, blocks, width % 2 == 1, scratch.data()});
+  check(together == apart, "a sequence " + std::to_string(width) + " wide");
+}
+
 // Windows of three taps, two positions apart, over a signal; each two of them give one result.
 void test_convolution(const Kernels& kernels, Format format, Index results, Index channels, bool depthwise) {
   constexpr Index kTaps = 3;
@@ -259,6 +283,8 @@ void test_kernels(const Kernels& kernels) {
       if (format >= Format::Bfloat16Dot) test_bfloat16_dot(kernels, format, results);
     }
   }
+  for (Cell cell : {Cell::Gru, Cell::Lstm})
+    for (Index width : {13, 131, 150}) test_sequence(kernels, cell, width);
   for (Index n : {1, 3, 8, 17, 67, 261}) test_vectors(kernels, n);
   for (Format format : {Format::Float32, Format::Bfloat16}) test_screen(kernels, format);
 }

@@ -93,10 +93,25 @@ def test_a_sequence_that_multiplies_its_own_input_has_the_bits_of_a_linear_layer
             np.testing.assert_array_equal(own, wanted)
 
 
+@pytest.mark.parametrize(
+    ("cell", "units"), [("gru", 128), ("gru", 143), ("lstm", 96), ("lstm", 113), ("lstm", 200), ("relu", 401)]
+)
+def test_a_lone_sequence_that_takes_two_steps_at_once_has_the_bits_of_a_batch(cell, units):
+    x, initial = ops.given((N, 7), 0), weight(9, 2 * state_width(cell, units))
+    layers = [plans.recurrent_layer(0, x, units, 2, first, cell) for first in (None, initial)]
+    plan, rows = forward_plan([x], *layers), ragged(7, lengths=[1, 2, 3, 4, 65, 131, 131])
+    check(plan, rows[4])
+    together = run_forward(plan, *rows, threads=1)
+    for k, row in enumerate(rows):
+        for alone, expected in zip(run_forward(plan, row, threads=1), together):
+            np.testing.assert_array_equal(alone[0], expected[k])
+
+
 @every_cell
-def test_a_step_has_the_bits_of_a_sequence(cell):
+@pytest.mark.parametrize("units", [21, 390])
+def test_a_step_has_the_bits_of_a_sequence(cell, units):
     x = ops.given((N, 7), 0)
-    states = plans.recurrent_layer(0, x, 21, 1, cell=cell)
+    states = plans.recurrent_layer(0, x, units, 1, cell=cell)
     gates, _, *weights = states.inputs
     own = (ops.const(each["value"][0]) for each in weights)
     step = ops.recurrent_step(build.select(gates, 0, 3), build.select(states, 0, 2), *own, cell=cell)

@@ -66,7 +66,7 @@ struct Patch {
   Index count;        // 1 to kMaxPatchRows
   Index first, last;  // panels; for a recurrent layer, blocks of units
   bool backwards;     // start with the weights that a forward sweep left in the cache
-  void* scratch;      // scratch_bytes() of the deepest matrix whose inputs are rounded or gathered
+  void* scratch;      // scratch_bytes() of the deepest matrix that has bands, or rounds or gathers its inputs
   // If not null, the product of a recurrent layer's input, in the order of the matrix's vectors. It begins
   // with the first panel that the patch touches, and is aligned like a vector.
   float* input_sums = nullptr;
@@ -79,6 +79,12 @@ constexpr Index scratch_bytes(Index depth) { return (2 * kMaxPatchRows + 4) * (2
 enum class Cell { Gru, Lstm, Tanh, Relu };
 
 constexpr int gate_count(Cell cell) { return cell == Cell::Gru ? 3 : cell == Cell::Lstm ? 4 : 1; }
+
+// Whether a recurrent matrix is multiplied in bands of this many outputs; see bands.h.
+constexpr Index kBandOutputs = 96;
+constexpr bool has_bands(const Matrix& m, Cell cell) {
+  return m.format == Format::Float32 && m.depth == m.width && gate_count(cell) * m.width >= 4 * kBandOutputs;
+}
 
 // One direction of a recurrent layer.
 struct RecurrentLayer {

@@ -85,14 +85,17 @@ class Product {
     groups_ = format_ == Format::Float32 ? inputs : Span{inputs.first / 2, (inputs.last + 1) / 2};
   }
 
-  __attribute__((noinline)) void multiply(Index panel, Index panels, const Sums& sums) const {
+  // With a `split`, the float32 inputs from there on are summed apart, and then added.
+  __attribute__((noinline)) void multiply(Index panel, Index panels, const Sums& sums,
+                                          Index split = INT64_MAX) const {
     Index first = groups_.first;
     do {
-      const Index last = lesser(first + strip_groups_, groups_.last);
+      const Index last =
+          first + strip_groups_ < lesser(split, groups_.last) ? first + strip_groups_ : groups_.last;
       const std::uint32_t* words = m_.words + (panel * m_.groups + first) * kPanel;
       const auto ahead = reinterpret_cast<std::uintptr_t>(words + (last - first) * kPanel);
-      Strip strip{format_,    words,    panel, first,      last, sums.adds || first > groups_.first,
-                  sums.pitch, offsets_, ahead, ahead_step_};
+      Strip strip{format_,    words,    panel, first,       last, sums.adds || first > groups_.first,
+                  sums.pitch, offsets_, ahead, ahead_step_, split};
       if (kTileRows == 4 && widens_) {
         run_widened(strip, sums.first);
       } else {

@@ -28,6 +28,7 @@ struct Strip {
   const Index* offsets;  // where each input lies in its row, or null if they lie in order
   std::uintptr_t ahead;
   std::uintptr_t ahead_step;
+  Index split;  // if it is before `last`, float32 groups from here on are summed apart, and then added
 };
 
 // One group of a vector, counted from the first vector of the panel that `group` lies in.
@@ -46,7 +47,8 @@ struct Tile {
   template <class Decode, class Add>
   static BIGRU_INLINE void add_products(const Matrix& m, const std::uint32_t* group, const float* const* x,
                                         Index k, Vec (&sum)[Rows][Columns], Decode decode, Add add) {
-    constexpr int kHeld = lesser(Columns, 3);
+    // Two rows hold their inputs instead. Holding both would take more than AVX2's 16 registers.
+    constexpr int kHeld = Rows == 2 ? 1 : lesser(Columns, 3);
     BIGRU_UNROLL for (int p = 0; p < Columns; p += kHeld) {
       Vec w[kHeld];
       BIGRU_UNROLL for (int c = 0; c < kHeld; ++c) w[c] = decode(weight_word(m, group, p + c));
@@ -67,11 +69,12 @@ struct Tile {
       x[r] = static_cast<const float*>(rows[r].data);
       BIGRU_UNROLL for (int c = 0; c < Columns; ++c) sum[r][c] = Vec{};
     }
-    if (strip.adds) {
+    const auto each_sum = [&](auto body) __attribute__((always_inline)) {
       BIGRU_UNROLL for (int r = 0; r < Rows; ++r) {
-        BIGRU_UNROLL for (int c = 0; c < Columns; ++c) sum[r][c] = out[r * pitch + c];
+        BIGRU_UNROLL for (int c = 0; c < Columns; ++c) body(sum[r][c], out[r * pitch + c]);
       }
-    }
+    };
+    if (strip.adds) each_sum([](Vec& own, Vec& stored) { own = stored; });
     const auto as_stored = [](Words w) { return Vec(w); };
     const auto add_float = [](Vec sum, Vec w, const float* at) { return mul_add(w, splat(*at), sum); };
     const auto add_pair = [](Vec sum, Vec w, const float* at) {
@@ -90,18 +93,26 @@ struct Tile {
       }
       if (end % 2) add_products(m, group, x, place(end - 1), sum, earlier, add_float);
     } else {
-      BIGRU_UNROLL_TWICE for (Index k = strip.first; k < strip.last; ++k, group += kPanel) {
-        if constexpr (kFormat == Format::Bfloat16Pairs) {
-          add_products(m, group, x, k, sum, as_stored, add_pair);
-        } else {
-          add_products(m, group, x, place(k), sum, as_stored, add_float);
+      const auto add_groups = [&](Index first, Index last) __attribute__((always_inline)) {
+        BIGRU_UNROLL_TWICE for (Index k = first; k < last; ++k, group += kPanel) {
+          if constexpr (kFormat == Format::Bfloat16Pairs) {
+            add_products(m, group, x, k, sum, as_stored, add_pair);
+          } else {
+            add_products(m, group, x, place(k), sum, as_stored, add_float);
+          }
+          fetch_ahead(strip, ahead);
         }
-        fetch_ahead(strip, ahead);
+      };
+      const bool is_split = kFormat == Format::Float32 && !kScattered && strip.split < strip.last;
+      add_groups(strip.first, is_split ? strip.split : strip.last);
+      if (is_split) {
+        each_sum([](Vec& own, Vec& stored) { stored = own, own = Vec{}; });
+        add_groups(strip.split, strip.last);
+        asm("" ::: "memory");  // load the stored sums again: holding them would spill these
+        each_sum([](Vec& own, Vec& stored) { own += stored; });
       }
     }
-    BIGRU_UNROLL for (int r = 0; r < Rows; ++r) {
-      BIGRU_UNROLL for (int c = 0; c < Columns; ++c) out[r * pitch + c] = sum[r][c];
-    }
+    each_sum([](Vec& own, Vec& stored) { stored = own; });
   }
 
   // Always over all groups.
