@@ -4,6 +4,7 @@
 #include <atomic>
 #include <map>
 
+#include "cpu/head_start.h"
 #include "cpu/model_weights.h"
 #include "cpu/product_rows.h"
 
@@ -52,6 +53,7 @@ struct Workspace {
   bool odd_step = false;  // sweeps alternate, to begin with the weights that the last one left in the cache
   std::map<Index, std::vector<Row*>> looping;  // by the place of the loop, since loops nest
   ProductRows product_rows;
+  HeadStart head_start;
   std::vector<RecurrentSequence> sequences;
   Storage<float> unprojected;              // of each sequence and direction
   std::vector<Storage<float>> input_sums;  // of a recurrent layer, for each thread

@@ -120,6 +120,7 @@ void Executor::step(Rows rows, unsigned roles) {
   require(program.has(Phase::Step), "this plan has no decoder");
   std::vector<Row*>& group = workspace->group;
   odd_step_ = !odd_step_;
+  workspace->head_start.begin_step();
   for (Phase phase : {Phase::First, Phase::Step}) {
     group.clear();
     for (Index position = 0; position < std::ssize(rows); ++position) {

@@ -165,6 +165,12 @@ void Executor::run_product(const Instruction& instruction, Index place, Rows row
                                    state + main.depth, out + main.width});
     }
   });
+  HeadStart& head_start = workspace->head_start;
+  if (workspace->product_rows.count() == 1 && !head_start.is_taken() &&
+      HeadStart::pays(pool, program.vocabulary, weight_count(main, kernels))) {
+    return head_start.run_step(kernels, pool, layer, workspace->product_rows[0], odd_step_,
+                               workspace->patch_scratch.data());
+  }
   multiply(*this, outputs, odd_step_,
            [step = kernels.step, layer](const Patch& patch) { step(layer, patch); });
 }

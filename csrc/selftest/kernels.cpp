@@ -86,7 +86,7 @@ void test_products(const Kernels& kernels, Format format, Index count, Index wid
   }
 }
 
-// Successive steps in one call must have the bits of single steps.
+// Successive steps in one call must have the bits of single steps, whatever panels those know ahead.
 void test_sequence(const Kernels& kernels, Cell cell, Index width) {
   constexpr Index kSteps = 4;
   const int gates = gate_count(cell);
@@ -95,6 +95,9 @@ void test_sequence(const Kernels& kernels, Cell cell, Index width) {
   const RecurrentLayer layer{cell, &packed.matrix(), nullptr, bias.data()};
   const Index blocks = ceil_div(width, kernels.lanes);
   Storage<char> scratch(scratch_bytes(width));
+  const Index panels = packed.matrix().panels;
+  Storage<float> known(3 * panels * kernels.lanes);
+  Storage<bool> is_known(panels);
   Floats together = noise((kSteps + 1) * 2 * width), apart = together;
   const auto row = [&](Floats& states, Index t) {
     float* state = &states[2 * t * width];
@@ -104,7 +107,14 @@ void test_sequence(const Kernels& kernels, Cell cell, Index width) {
   for (Index t = 0; t < kSteps; ++t) {
     rows.push_back(row(together, t));
     const ProductRow single = row(apart, t);
-    kernels.step(layer, {&single, 1, 0, blocks, false, scratch.data()});
+    std::fill_n(is_known.data(), panels, false);
+    for (Index panel = 0; t > 0 && panel < panels; panel += t) {
+      kernels.multiply_state(
+          layer, {&single, 1, panel, panel + 1, false, scratch.data(), &known[3 * panel * kernels.lanes]});
+      is_known[panel] = true;
+    }
+    kernels.step(layer,
+                 {&single, 1, 0, blocks, false, scratch.data(), nullptr, 0, known.data(), is_known.data()});
   }
   kernels.steps(layer, {rows.data(), kSteps, 0, blocks, width % 2 == 1, scratch.data()});
   check(together == apart, "a sequence " + std::to_string(width) + " wide");

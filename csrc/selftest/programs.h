@@ -6,7 +6,7 @@
 
 namespace bigru::selftest {
 
-constexpr Index kHidden = 130, kVocabulary = 1031, kLength = 3;
+constexpr Index kHidden = 130, kVocabulary = 2053, kLength = 3;
 
 class ProgramBuilder {
  public:

@@ -141,13 +141,21 @@ void Scheduler::draw(Executor& executor, Sequences sequences, int planes) {
   };
   drawn_.assign(count, {});
   const Index work = (vocabulary + 1024) * Sampler::kWorkPerLogit;
-  executor.pool.split(count, work, [&](int slice, Index begin, Index end) {
+  const auto draw_some = [&](int slice, Index begin, Index end) {
     for (Index i = begin; i < end; ++i) {
       const Sequence& sequence = *sequences[i];
       if (sequence.row.alive() && !sequence.rules.request().processor)
         draw_one(samplers[slice], sequence, drawn_[i]);
     }
-  });
+  };
+  if (count == 1) {
+    Workspace& workspace = *executor.workspace;
+    workspace.head_start.work_during(executor.kernels, executor.pool, workspace.patch_scratch.data(),
+                                     [&] { draw_some(0, 0, 1); });
+    executor.pool.spend(work);
+  } else {
+    executor.pool.split(count, work, draw_some);
+  }
 
   Index rescored = 0;
   for (Index i = 0; i < count; ++i) {

@@ -44,6 +44,18 @@ def test_sampled_tokens_logprobs_and_attention(instruction_set, normalised):
             np.testing.assert_allclose(out.attention[i][t], model.attention, atol=1e-5)
 
 
+@pytest.mark.parametrize("precision", ["float32", "bfloat16", "int8"])
+def test_a_head_start_on_the_next_step_changes_no_bit(precision):
+    plan, rows = plans.translator(vocab=9000, hidden=150), sources(3)
+    ask = request(temperature=1, top_p=0.9, seed=5, max_new_tokens=30, logprobs=True)
+    expected = NativeEngine(plan, 1, precision).generate(batch_of(*rows), ask)
+    for threads in (2, 3, 7):
+        engine = NativeEngine(plan, threads, precision)
+        for k, row in enumerate(rows):  # each but the first finds sums that were made for another row
+            out = engine.generate(batch_of(row), ask)
+            np.testing.assert_array_equal(out.logprobs[0], expected.logprobs[k])
+
+
 def test_repetition_penalty_sees_the_logits_own_sign():
     plan, source = plans.translator(log_softmax=True), np.array([4, 9, 5])
     out = NativeEngine(plan, 1).generate(

@@ -71,6 +71,9 @@ struct Patch {
   // with the first panel that the patch touches, and is aligned like a vector.
   float* input_sums = nullptr;
   Index pitch = 0;  // from one row's to the next's
+  // For one row: the recurrent product of all the layer's panels, wherever `is_known` says so.
+  const float* known_sums = nullptr;
+  const bool* is_known = nullptr;
 };
 
 constexpr Index scratch_bytes(Index depth) { return (2 * kMaxPatchRows + 4) * (2 * depth + 128); }
@@ -182,6 +185,8 @@ struct Kernels {
   void (*linear)(const Matrix& weight, Function activation, const Patch& patch);
   // Fills patch.input_sums.
   void (*multiply)(const Matrix& weight, const Patch& patch);
+  // The same with the recurrent product of one row. The patch counts panels.
+  void (*multiply_state)(const RecurrentLayer& layer, const Patch& patch);
   // One step of each row.
   void (*step)(const RecurrentLayer& layer, const Patch& patch);
   // The rows are successive steps of one sequence, and the patch has all the units. There is no `input`.

@@ -64,6 +64,34 @@ struct CellKernel {
   static constexpr Index kSums = kMaxPatchRows * kGrain * kGates;
   static_assert(kBlocksInFlight % kGrain == 0 && kBlocksInFlight * kGates <= kSums);
 
+  static BIGRU_INLINE void multiply_own(const RecurrentLayer& layer, const Product& product, Index first,
+                                        Index last, bool backwards, const Sums& sums) {
+    if (!has_bands(*layer.recurrent, kCell)) return product.multiply_all(first, last, backwards, sums);
+    multiply_bands<kGates>(product, *layer.recurrent, first, last, backwards, sums);
+  }
+
+  // The same for a row of which some panels are known.
+  static void multiply_unknown(const RecurrentLayer& layer, const Product& product, const Patch& patch,
+                               Index first, Index last, Vec* sums) {
+    for (Index begin = first, end = first; begin < last; sums += 3 * (end - begin), begin = end) {
+      while (end < last && patch.is_known[end] == patch.is_known[begin]) ++end;
+      if (patch.is_known[begin]) {
+        for (Index v = 0; v < 3 * (end - begin); ++v)
+          sums[v] = load(patch.known_sums + begin * kPanel + v * kLanes);
+      } else {
+        multiply_own(layer, product, begin, end, patch.backwards, {sums, 0});
+      }
+    }
+  }
+
+  static void multiply_state(const RecurrentLayer& layer, const Patch& patch) {
+    char* scratch = static_cast<char*>(patch.scratch);
+    Factor hidden;
+    prepare(*layer.recurrent, patch, &ProductRow::hidden, scratch, &hidden);
+    multiply_own(layer, Product(*layer.recurrent, &hidden, 1), patch.first, patch.last, false,
+                 input_sums(patch));
+  }
+
   // One step of the blocks [first, last). Either product may be null. Where the range begins or ends within
   // a panel, that panel's other vectors are computed for nothing.
   static BIGRU_INLINE void advance(const RecurrentLayer& layer, const Product* own_product,
@@ -77,11 +105,10 @@ struct CellKernel {
         input_sums(patch)};
     if (blocks.fed.first) blocks.fed.first += first * kGates - patch.first * kGates / 3 * 3;
     fetch_gates<kCell>(blocks);
-    if (own_product && has_bands(*layer.recurrent, kCell)) {
-      multiply_bands<kGates>(*own_product, *layer.recurrent, first_panel, last_panel, patch.backwards,
-                             {own, pitch});
+    if (own_product && patch.is_known) {
+      multiply_unknown(layer, *own_product, patch, first_panel, last_panel, own);
     } else if (own_product) {
-      own_product->multiply_all(first_panel, last_panel, patch.backwards, {own, pitch});
+      multiply_own(layer, *own_product, first_panel, last_panel, patch.backwards, {own, pitch});
     } else {
       for (Index i = 0; i < patch.count * pitch; ++i) own[i] = Vec{};
     }
@@ -153,6 +180,10 @@ void multiply(const Matrix& weight, const Patch& patch) {
   prepare(weight, patch, &ProductRow::x, scratch, x);
   const Product product(weight, x, patch.count);
   product.multiply_all(patch.first, patch.last, patch.backwards, input_sums(patch));
+}
+
+void multiply_state(const RecurrentLayer& layer, const Patch& patch) {
+  with_cell(layer.cell, [&](auto kernel) { kernel.multiply_state(layer, patch); });
 }
 
 void step(const RecurrentLayer& layer, const Patch& patch) {

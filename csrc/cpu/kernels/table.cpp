@@ -20,6 +20,7 @@ constinit const Kernels BIGRU_ISA = {
     .has_bfloat16_pairs = kHasBfloat16Pairs,
     .linear = linear,
     .multiply = multiply,
+    .multiply_state = multiply_state,
     .step = step,
     .steps = steps,
     .convolve = convolve,
