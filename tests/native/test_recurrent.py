@@ -94,7 +94,7 @@ def test_a_sequence_that_multiplies_its_own_input_has_the_bits_of_a_linear_layer
 
 
 @pytest.mark.parametrize(
-    ("cell", "units"), [("gru", 128), ("gru", 143), ("lstm", 96), ("lstm", 113), ("lstm", 200), ("relu", 401)]
+    ("cell", "units"), [("gru", 96), ("gru", 143), ("lstm", 72), ("lstm", 113), ("lstm", 200), ("relu", 401)]
 )
 def test_a_lone_sequence_that_takes_two_steps_at_once_has_the_bits_of_a_batch(cell, units):
     x, initial = ops.given((N, 7), 0), weight(9, 2 * state_width(cell, units))

@@ -86,7 +86,7 @@ constexpr int gate_count(Cell cell) { return cell == Cell::Gru ? 3 : cell == Cel
 // Whether a recurrent matrix is multiplied in bands of this many outputs; see bands.h.
 constexpr Index kBandOutputs = 96;
 constexpr bool has_bands(const Matrix& m, Cell cell) {
-  return m.format == Format::Float32 && m.depth == m.width && gate_count(cell) * m.width >= 4 * kBandOutputs;
+  return m.format == Format::Float32 && m.depth == m.width && gate_count(cell) * m.width >= 3 * kBandOutputs;
 }
 
 // One direction of a recurrent layer.
