@@ -79,12 +79,41 @@ def _loaded(frame: FrameType, before: list[dis.Instruction]) -> Any:
     if last.opname == "LOAD_GLOBAL":
         return dict.__getitem__(frame.f_globals, last.argval)
     if last.opname.startswith(("LOAD_FAST", "LOAD_DEREF")):
-        return frame.f_locals[last.argval if isinstance(last.argval, str) else last.argval[-1]]
+        if isinstance(last.argval, str):
+            return frame.f_locals[last.argval]
+        before.append(last._replace(argval=last.argval[0]))  # from Python 3.13, one instruction may push two
+        return frame.f_locals[last.argval[1]]
     if last.opname == "LOAD_ATTR":
         return getattr(_loaded(frame, before), last.argval)
     if last.opname == "BUILD_SET" and last.argval and not last.is_jump_target:
         return [_loaded(frame, before) for _ in range(last.argval)]
+    if last.opname == "BINARY_SUBSCR":
+        items, index = _operands(frame, before, last)
+        if type(items) is list and type(index) is int:
+            return items[index]
     raise LookupError
+
+
+def _operands(frame: FrameType, before: list[dis.Instruction], taker: dis.Instruction) -> tuple[Any, Any]:
+    """The two values that an instruction takes, unless a jump may have brought others."""
+    earlier = list(before)
+    second, first = _loaded(frame, before), _loaded(frame, before)
+    if any(each.is_jump_target for each in (*earlier[len(before) + 1 :], taker)):
+        raise LookupError
+    return first, second
+
+
+def subscripted(frame: FrameType, key: object) -> Any:
+    """The container, if the frame is working out `container[key]`; or else None."""
+    before = [each for each in _instructions(frame.f_code) if each.offset <= frame.f_lasti]
+    subscript = before.pop()
+    if subscript.opname != "BINARY_SUBSCR":
+        return None
+    try:
+        container, found = _operands(frame, before, subscript)
+    except LookupError:
+        return None
+    return container if found is key else None
 
 
 def searched(frame: FrameType) -> Any:

@@ -18,7 +18,7 @@ import torch
 from .._plan import build, ops
 from .._plan.graph import Node, ordered
 from .._plan.sizes import Dim, Real, Size, maximum, minimum, real, to_int
-from . import bytecode, exactness
+from . import bytecode, exactness, list_lookups
 from .trace import Trace, active, user_frame
 
 ON_LENGTH, ON_VALUE = "a branch on a length", "a branch on a tensor's value"
@@ -235,6 +235,8 @@ class Traced:
         trace = self.trace
         if is_traced(self) and trace.has_loops and not trace.phase and bytecode.is_slicing(user_frame()):
             trace.repeat(trace.dim(self.source, least=0))  # type: ignore[arg-type]  # some turns of a loop
+            return operator.index(self.value)
+        if _is_node(self) and not trace.phase and list_lookups.follow(sys._getframe(1), self):
             return operator.index(self.value)
         return operator.index(self.escaped())
 

@@ -224,6 +224,9 @@ class Recorder(TorchFunctionMode):
         rule, outputs = rules[name], tensors_in(result)
         if not outputs:
             return host_reads.outcome(self.trace, rule(*operands, **options), result)
+        known: list[Any] = []
+        map_arguments((operands, options), lambda x: known.append(getattr(x, "node", x)))
+        known = [x for x in known if isinstance(x, Node)]
         is_view = isinstance(first, Tensor) and first.numel() and storage_of(outputs[0]) == storage_of(first)
         if is_view and (target is None or name in _RELABELS):
             alias = aliases.of(first)
@@ -232,11 +235,12 @@ class Recorder(TorchFunctionMode):
                 for tensor, lens in zip(outputs, lenses):
                     if tensor is not first or lens is not alias.lens:
                         aliases.bind(tensor, Alias(alias.cell, lens))
+                if (
+                    name == "__getitem__" and len(known) > 1
+                ):  # an index from a tensor may come from the last turn
+                    self._note_turn([aliases.read(result)], known)
                 return result
         nodes = self._checked(rule(*operands, **options), outputs)
-        known: list[Any] = []
-        map_arguments((operands, options), lambda x: known.append(getattr(x, "node", x)))
-        known = [x for x in known if isinstance(x, Node)]
         nodes = [self._in_dtype(node, tensor.dtype, known) for tensor, node in zip(outputs, nodes)]
         self._note_turn(nodes, known)
         for tensor, node in zip(outputs, nodes):

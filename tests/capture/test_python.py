@@ -49,7 +49,15 @@ def viewed_if_possible(x):
         return x.transpose(1, 2).reshape(1, -1)
 
 
+def looked_up_in_lists(x):
+    key, first = x[0, -1].argmax().item(), x[0, 0].argmax().item()
+    steps = [[7, first, -3, 20], [0, 1, 4, 9]]
+    picked, behind = steps[0][key], key - 4
+    return x * picked + steps[1][behind] + sum(steps[0]) * 100  # the list itself must stay as it was
+
+
 FOLLOWED = {
+    "index into a list": looked_up_in_lists,
     "caught error of layout": viewed_if_possible,
     "round": lambda x: x[:, :: max(1, round(x.size(1) / 200))].mean(1),
     "float product": lambda x: x[:, : math.ceil(x.size(1) * 0.6)],
@@ -111,6 +119,18 @@ def test_what_is_not_followed_is_guarded_and_its_line_is_named(name):
     model, x = GUARDED[name], signal(300)
     with pytest.warns(bigru_rt.FallbackWarning, match=r"at test_python.py:\d+"):
         assert_close(bigru_rt.compile_forward(model, example=signal(12), **CPU)(x), model(x))
+
+
+@pytest.mark.filterwarnings("ignore::bigru_rt.FallbackWarning")
+def test_a_list_that_a_branch_chooses_is_not_taken_for_the_other():
+    def model(x):
+        key, low, high = x[0, -1].argmax().item(), [1, 2, 3, 4], [1, 20, 30, 40]
+        return x * (low if C else high)[key]
+
+    example = signal(12).index_fill(2, torch.tensor(0), 9.0)
+    forward = bigru_rt.compile_forward(model, example=example, **CPU)
+    for x in map(signal, range(1, 9)):
+        assert_close(forward(x), model(x))
 
 
 def test_compiled_code_is_not_taken_for_a_constant():

@@ -365,3 +365,40 @@ class WordsFromPieces(Model):
             for kind in ("mean", "amax")
         ]
         return self.lstm(torch.cat(pooled, -1))[0]
+
+
+def _best_place(scores):
+    return torch.max(scores, 1)[1].item()
+
+
+class ViterbiByAppending(_Tagger, Model):
+    """Each pointer is read out alone, and the walk back indexes plain lists."""
+
+    takes_batches, lengths = False, (9, 1, 3, 60)
+
+    def __init__(self):
+        super().__init__()
+        self.build()
+
+    def inputs(self, rows, length):
+        return (words(rows, length),)
+
+    def forward(self, ids):
+        scores, pointers = torch.full((1, 5), -10000.0), []
+        scores[0][3] = 0
+        for local in self.emissions(ids)[0]:
+            origins, bests = [], []
+            for tag in range(5):
+                offers = scores + self.moves[tag]
+                origins.append(_best_place(offers))
+                bests.append(offers[0][origins[-1]].view(1))
+            scores = (torch.cat(bests) + local).view(1, -1)
+            pointers.append(origins)
+        tag = _best_place(scores)
+        total, path = scores[0][tag], [tag]
+        for origins in reversed(pointers):
+            tag = origins[tag]
+            path.append(tag)
+        assert path.pop() == 3
+        path.reverse()
+        return total[None], torch.tensor([path])
