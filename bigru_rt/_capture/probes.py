@@ -38,8 +38,8 @@ def _orders(sizes: Sequence[int]) -> list[tuple[int, ...]]:
     return [*dict.fromkeys([tuple(sizes), tuple(reversed(sizes)), (max(sizes, default=0),) * len(sizes)])]
 
 
-def _is_integer(tensor: Tensor) -> bool:
-    return not tensor.is_floating_point() and tensor.dtype != torch.bool
+def is_integer(tensor: Tensor) -> bool:
+    return not (tensor.is_floating_point() or tensor.is_complex() or tensor.dtype == torch.bool)
 
 
 class _Recurrences(TorchFunctionMode):
@@ -100,7 +100,7 @@ class Prober:
         """For each input that could hold lengths, the inputs that it could be the lengths of."""
         found: dict[int, list[int]] = {}
         for k, x in enumerate(self._base):
-            if _is_integer(x) and x.numel() == 1:
+            if is_integer(x) and x.numel() == 1:
                 fits = [
                     other
                     for other, y in enumerate(self._base)
@@ -234,7 +234,7 @@ class Prober:
         if x.is_floating_point():
             return torch.randn(x.shape, generator=self._generator).to(x)
         return torch.randint(
-            max(int(x.max()), 3 * _is_integer(x), 1) + 1, x.shape, generator=self._generator
+            max(int(x.max()), 3 * is_integer(x), 1) + 1, x.shape, generator=self._generator
         ).to(x)
 
     def _padded(self, k: int, x: Tensor) -> Tensor:

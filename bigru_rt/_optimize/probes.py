@@ -8,17 +8,13 @@ from collections.abc import Callable, Iterator, Sequence
 import torch
 from torch import Tensor
 
-from .._capture.probes import Axis, Probe, Row
+from .._capture.probes import Axis, Probe, Row, is_integer
 from .._plan.sizes import Shape, symbol
 
 # Far enough apart that a loop's number of turns tells what it is a loop over.
 _RECORDED_NUMBERS = (13, 14)
 _RECORDED_SIZES = ((17, 23, 29, 37, 43), (19, 26, 33, 40, 47))
 _SMALL_NUMBER = 4
-
-
-def _is_integer(x: Tensor) -> bool:
-    return not (x.is_floating_point() or x.is_complex() or x.dtype == torch.bool)
 
 
 def _with_numbers(row: Row, numbers: dict[int, int]) -> Row:
@@ -74,7 +70,7 @@ class CallProber:
 
     def _holds_lengths(self, k: int, group: Sequence[Axis]) -> bool:
         x, size = self._example[k], self._example[group[0][0]].shape[group[0][1]]
-        is_vector = _is_integer(x) and x.dim() == 1 and (k, 0) not in group
+        is_vector = is_integer(x) and x.dim() == 1 and (k, 0) not in group
         return is_vector and len(x) > 0 and bool(1 <= x.min() <= x.max() <= size)
 
     def _resized(self, row: Row, groups: Sequence[Sequence[Axis]], sizes: Sequence[int]) -> Row | None:
