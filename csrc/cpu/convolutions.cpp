@@ -274,7 +274,7 @@ void Executor::run_convolution(const Instruction& instruction, Index place, Rows
     const Resolved* resolved = reach(*row, place);
     if (!resolved || resolved->views[0].count() == 0) continue;
     const View &results = resolved->views[0], &windows = resolved->views[1];
-    const Index quads = count_quads(windows, weights);
+    const Index quads = instruction.number ? 0 : count_quads(windows, weights);
     if (!images.empty() && (!same_taps(*images[0].windows, windows) || is_in_quads() != (quads > 0))) flush();
     for (Index i = 0; i < results.sizes[kImage]; ++i) {
       const Index first = images.empty() ? 0 : images.back().last;

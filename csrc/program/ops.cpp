@@ -351,7 +351,8 @@ constexpr OpDefinition kRecurrentSequence{
              std::equal(v[2].sizes, v[2].sizes + v[2].rank - 1, v[0].sizes);
     }};
 
-// [Function] out, windows, with the axes of WindowAxis; weights: [groups, filters, y, x, channels], bias
+// [Function] out, windows, with the axes of WindowAxis; weights: [groups, filters, y, x, channels], bias.
+// A number other than 0 rules out Winograd's method.
 constexpr OpDefinition kConvolution{
     Op::Convolution, Runner::Product, 1,
     [](const Signature& s) {

@@ -165,6 +165,19 @@ def test_chunks_give_what_the_whole_gives(tagger):
         begin = end
 
 
+def test_the_cutting_of_chunks_changes_no_bit_of_a_wide_image():
+    torch.manual_seed(0)
+    convolution, images = torch.nn.Conv2d(16, 16, 3), torch.randn(1, 30, 20, 16)
+
+    def model(x):
+        return convolution(torch.nn.functional.pad(x.movedim(3, 1), (0, 0, 2, 0))).movedim(1, 3)
+
+    forward = bigru_rt.compile_forward(model, example=images, device="cpu", strict=True)
+    chunked = forward.chunked()
+    pieces = [chunked.feed(piece) for piece in images.split([1, 2, 7, 20], 1)]
+    assert torch.equal(torch.cat(pieces, 1), forward.chunked().feed(images))
+
+
 def test_chunks_may_be_ragged_and_come_from_a_file(tagger, tmp_path):
     tagger.save(tmp_path / "model")
     chunked = bigru_rt.load(tmp_path / "model", device="cpu").chunked()

@@ -179,7 +179,7 @@ def _convolution(section: SectionBuilder, node: Node, x: Strided, weight: Stride
     sizes = (*results.sizes[:3], *node["pool"], *weight.sizes[2:4], x.sizes[-1])
     windows = Strided(x.buffer, x.offset, sizes, (images.strides[0], *blocks, *places, *taps, 1))
     call = section.emit(Op.CONVOLUTION, results, windows, argument=FUNCTIONS.index(node["activation"]))
-    call.weights = node.weights
+    call.weights, call.number = node.weights, float(node["direct"])
     return out
 
 

@@ -191,7 +191,8 @@ class Frame:
 
     def _convolution(self, node: Node, x: Node, weight: Node, bias: Node) -> Tensor:
         filters, biases = self.program.weights[weight], self.program.constants[bias]
-        return self.program.kernels.convolution(self[x], filters, biases, **node.attrs)
+        options = {name: node[name] for name in ("stride", "dilation", "pool", "activation")}
+        return self.program.kernels.convolution(self[x], filters, biases, **options)
 
     def _recurrent_step(
         self, node: Node, gates: Node, state: Node, weight: Node, bias: Node, *fused: Node

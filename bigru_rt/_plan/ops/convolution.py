@@ -23,6 +23,7 @@ def _convolution(
     dilation: tuple[int, int],
     pool: tuple[int, int],
     activation: str,
+    direct: bool,
 ) -> np.ndarray:
     groups, _, *kernel, channels = weight.shape
     spans = [gap * (taps - 1) + 1 for taps, gap in zip(kernel, dilation)]
@@ -62,11 +63,13 @@ def convolution(
     dilation: Shape = (1, 1),
     pool: Shape = (1, 1),
     activation: str = "none",
+    direct: bool = False,
 ) -> Node:
     """x [images?, height, width, g * c] by weight [g, f, kernel height, kernel width, c] and bias [g * f].
 
     g is the number of groups. The windows lie wholly inside x. Then comes the maximum of each block of `pool`
-    positions, without the blocks that are not whole, and last the activation.
+    positions, without the blocks that are not whole, and last the activation. If it is `direct`, a window's
+    bits must not depend on the size of its image or on its place there, as they do with Winograd's method.
     """
     require(x.rank in (3, 4) and weight.rank == 5, "convolution has the wrong operands")
     numbers = (*weight.shape, *stride, *dilation, *pool)
@@ -87,5 +90,6 @@ def convolution(
         "dilation": tuple(dilation),
         "pool": tuple(pool),
         "activation": activation,
+        "direct": direct,
     }
     return new_node("convolution", (x, weight, bias), (*x.shape[:-3], *places, groups * filters), **attrs)

@@ -189,7 +189,9 @@ def convolution(known: Known, node: Node) -> Track:
     reach = (pool - 1) * stride + gap * (weights[0].shape[2 + place] - 1)
 
     def convolved(window: Node, _: Dim) -> Node:
-        return build.move(ops.rebuild(node, [known.in_place(x, window), *weights]), known.time(node), 0)
+        attrs = node.attrs | {"direct": True}  # or the bits would follow the cutting of the signal
+        result = ops.construct("convolution", [known.in_place(x, window), *weights], (), attrs)
+        return build.move(result, known.time(node), 0)
 
     track = tracks.sliding(known.track(x), known.length(node), stride * pool, 0, reach, convolved)
     span = common_block(known.step, track.length, [track], ALWAYS)
