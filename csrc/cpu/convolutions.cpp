@@ -53,7 +53,7 @@ Index quads_along(const View& windows, int axis) {
 Index count_quads(const View& windows, const Weights& weights) {
   constexpr Index kLeastChannels = 16, kLeastQuads = 16;
   const Matrix& m = *weights.main[0];
-  if (weights.main.size() > 1 || weights.depthwise || m.format != Format::Float32 || !m.finite) return 0;
+  if (weights.main.size() > 1 || weights.depthwise || rounds_inputs(m.format) || !m.finite) return 0;
   if (std::min(m.width, windows.sizes[kChannel]) < kLeastChannels) return 0;
   for (int axis : {kY, kX}) {
     const int pool = axis + kPoolY - kY, tap = axis + kTapY - kY;

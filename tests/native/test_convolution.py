@@ -5,6 +5,8 @@ import pytest
 from native.plans import N, forward_plan, normal, run_forward, weight
 from native.test_operations import check, ragged
 
+from bigru_rt._backends.interface import Batch
+from bigru_rt._backends.native import NativeEngine
 from bigru_rt._plan import build, ops
 
 pytestmark = pytest.mark.usefixtures("instruction_set")
@@ -58,6 +60,17 @@ def test_against_float64(kind, images):
 def test_reduced_precision_stays_close(kind, precision, tolerance):
     plan, shape = plan_of(kind)
     check(plan, *ragged(*shape, lengths=(5, 41)), precision=precision, tolerance=tolerance)
+
+
+@pytest.mark.parametrize("kind", ["quads", "quads pooled in height"])
+def test_bfloat16_quads_are_those_of_the_rounded_filters(kind):
+    shape, options = KINDS[kind]
+    x, row = ops.given((7, N, shape[-1]), 0), normal(1, 7, 30, shape[-1])
+    rounded = (normal(0, *shape).view(np.uint32) & 0xFFFF0000).view(np.float32)
+    plan = forward_plan([x], ops.convolution(x, ops.const(rounded), weight(1, shape[1]), **options))
+    batch = Batch(np.array([[30]]), [row.ravel()])
+    exact, halved = (NativeEngine(plan, 2, each).forward(batch)[0][0] for each in ("float32", "bfloat16"))
+    np.testing.assert_array_equal(halved, exact)
 
 
 @pytest.mark.parametrize("length", [5, 23])

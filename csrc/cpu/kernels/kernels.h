@@ -133,10 +133,13 @@ struct QuadPatch {
 // In floats: an odd number of cache lines, so that the rows of a tile do not share a cache set.
 constexpr Index winograd_pitch(Index channels) { return ((channels + 15) / 16 | 1) * 16; }
 
-// For the sums, the filters and the inputs, with the widest vectors.
+// Room for the sums of a patch of whole tiles, a row of the filters and the inputs, with the widest vectors.
 constexpr Index winograd_bytes(Index channels, Index quads) {
-  return 4 *
-         (kMaxPatchRows * 49 * 16 + 4 * (channels + 1) * 48 + 16 * (quads + 1) * winograd_pitch(channels));
+  constexpr Index kWidestPanel = 48, kPoints = 16;
+  const Index sums = (kMaxPatchRows + 8) * (kPoints + 1) * kWidestPanel;
+  const Index filters = 4 * (channels + 1) * kWidestPanel;
+  const Index inputs = kPoints * (quads + 1) * winograd_pitch(channels);
+  return (sums + filters + inputs) * Index{sizeof(float)};
 }
 
 // What bounds a float32 layer from above; see docs/screening.md.
@@ -194,7 +197,7 @@ struct Kernels {
   void (*convolve)(const Filter& filter, const Patch& patch);
   // Each output reads its own channel. The weight is float32, and its depth is the number of taps.
   void (*convolve_depthwise)(const Filter& filter, const Patch& patch);
-  // For a float32 filter. Returns a bit for each quad that met a value that is not finite, whose
+  // For a float32 or bfloat16 filter. Returns a bit for each quad that met a value that is not finite, whose
   // results `convolve` must give instead.
   std::uint64_t (*convolve_quads)(const Filter& filter, const QuadPatch& patch);
   // Writes values that `linear` cannot exceed, or NaN. Activations get 8 bits a plane (1 or 2 planes).

@@ -3,7 +3,7 @@
 // of them.
 #pragma once
 
-#include "cpu/kernels/linear.h"
+#include "cpu/kernels/convolution.h"
 
 namespace bigru {
 namespace {
@@ -34,7 +34,7 @@ class Winograd {
         pitch_(winograd_pitch(channels_)),
         point_pitch_((patch.count | 1) * pitch_),
         sums_(static_cast<Vec*>(patch.scratch)),
-        filters_(reinterpret_cast<float*>(sums_ + kMaxPatchRows * kSumsPitch)),
+        filters_(reinterpret_cast<float*>(sums_ + kMaxWindows * kSumsPitch)),
         inputs_(filters_ + kSide * filter_pitch()) {}
 
   std::uint64_t run() const {
@@ -83,17 +83,21 @@ class Winograd {
   }
 
   // One row of points of a panel's filters.
-  template <int kRow>
+  template <int kRow, Format kFormat>
   __attribute__((noinline)) void fill_filters(Index panel, Index vectors) const {
-    const Matrix& m = *filter_.weight;
-    const std::uint32_t* words = m.words + panel * m.groups * kPanel;
-    const Index tap = channels_ * kPanel, pitch = filter_pitch(), used = vectors * kLanes;
+    const std::uint32_t* words = filter_.weight->words + panel * filter_.weight->groups * kPanel;
+    const Index channels = channels_, pitch = filter_pitch();
     float* filters = filters_;
-    for (Index channel = 0; channel < tap; channel += kPanel) {
-      for (Index i = channel; i < channel + used; i += kLanes) {
+    for (Index c = 0; c < channels; ++c, filters += kPanel) {
+      for (Index i = 0; i < vectors * kLanes; i += kLanes) {
+        const auto tap = [&](int y, int x) __attribute__((always_inline)) {
+          const Index k = (3 * y + x) * channels + c;
+          if constexpr (kFormat == Format::Float32) return load(words + k * kPanel + i);
+          const Words pairs = load<Words>(words + (k >> 1) * kPanel + i);
+          return k & 1 ? later_of(pairs) : earlier_of(pairs);
+        };
         Vec g[3];
-        BIGRU_UNROLL for (int x = 0; x < 3; ++x) g[x] = transform_taps<kRow>(
-            load(words + x * tap + i), load(words + (3 + x) * tap + i), load(words + (6 + x) * tap + i));
+        BIGRU_UNROLL for (int x = 0; x < 3; ++x) g[x] = transform_taps<kRow>(tap(0, x), tap(1, x), tap(2, x));
         store(filters + i, transform_taps<0>(g[0], g[1], g[2]));
         store(filters + pitch + i, transform_taps<1>(g[0], g[1], g[2]));
         store(filters + 2 * pitch + i, transform_taps<2>(g[0], g[1], g[2]));
@@ -104,11 +108,15 @@ class Winograd {
 
   template <int kRow>
   BIGRU_INLINE void multiply(Index panel, Index vectors) const {
-    fill_filters<kRow>(panel, vectors);
+    if (filter_.weight->format == Format::Float32) {
+      fill_filters<kRow, Format::Float32>(panel, vectors);
+    } else {
+      fill_filters<kRow, Format::Bfloat16>(panel, vectors);
+    }
     for (int x = 0; x < kSide; ++x) multiply_point(kRow * kSide + x, filters_ + x * filter_pitch(), vectors);
   }
 
-  // Whole tiles only, since those can leave out a panel's unused vectors.
+  // Only whole tiles can leave out a panel's unused vectors, so for those the last quad is repeated.
   __attribute__((noinline)) void multiply_point(int point, const float* filters, Index vectors) const {
     const Matrix m{.words = reinterpret_cast<const std::uint32_t*>(filters),
                    .width = vectors * kLanes,
@@ -116,11 +124,8 @@ class Winograd {
                    .groups = channels_,
                    .panels = 1,
                    .padding = 3 - vectors};
-    const Index count = vectors < 3 ? lesser((patch_.count + kTileRows - 1) / kTileRows * kTileRows,
-                                             kMaxPatchRows / kTileRows * kTileRows)
-                                    : 0;
-    const Index rows = greater(count, patch_.count);
-    Factor x[kMaxPatchRows];
+    const Index rows = vectors < 3 ? (patch_.count + kTileRows - 1) / kTileRows * kTileRows : patch_.count;
+    Factor x[kMaxWindows];
     for (Index q = 0; q < rows; ++q)
       x[q].data = inputs_ + point * point_pitch_ + lesser(q, patch_.count - 1) * pitch_;
     Product(m, x, rows).multiply(0, 1, {sums_ + 3 * point, kSumsPitch});
