@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Iterable, Sequence
 from typing import Any
@@ -12,6 +13,7 @@ import torch
 from .._plan import build, ops
 from .._plan.graph import Node, ordered
 from .._plan.rewriting import fold_up, scalar_of
+from .._plan.sizes import Atom, Number, Size
 from .arguments import map_arguments
 from .trace import Trace, Unsupported
 
@@ -116,6 +118,20 @@ def _largest(node: Node, below: list[float]) -> float:
     return min(below) if kind == "fmod" else FLOAT32_EXACT
 
 
+@functools.lru_cache(maxsize=1024)
+def _largest_size(size: Number) -> float:
+    """A bound on its magnitude, for lengths up to LARGEST_INPUT."""
+
+    def of_atom(atom: Atom) -> float:
+        if atom.kind == "symbol":
+            return LARGEST_INPUT
+        return max(_largest_size(atom.left), _largest_size(atom.right))
+
+    if isinstance(size, Size):
+        return sum(abs(factor) * math.prod(map(of_atom, atoms)) for atoms, factor in size.terms)
+    return abs(size) if isinstance(size, int) else math.inf
+
+
 def _is_quotient(node: Node) -> bool:
     return _kind(node) in ("floor", "trunc") and _kind(node.inputs[0]) == "div"
 
@@ -155,11 +171,23 @@ def sources_of(trace: Trace, operands: Iterable[Node]) -> set[Node]:
     return found
 
 
-def require_integers(trace: Trace, result: Node, operands: Iterable[Node], of_integers: bool) -> bool:
+def _require_sizes(trace: Trace, nodes: Iterable[Node]) -> None:
+    """Sizes are exact at any magnitude, but only until they become values."""
+    for node in nodes:
+        if (
+            node.op == "size"
+            and isinstance(node["dim"], Size)
+            and _largest_size(node["dim"]) >= FLOAT32_EXACT
+        ):
+            trace.guard(_below(node, FLOAT32_EXACT), TOO_LARGE)
+
+
+def require_integers(trace: Trace, result: Node, operands: Sequence[Node], of_integers: bool) -> bool:
     """Guards the integers that one call has made. Returns whether any could have left a narrow type."""
     made = [
         x for x in ordered([result], sources_of(trace, operands), _data_of) if x.op not in ("view", "reshape")
     ]
+    _require_sizes(trace, [*operands, *made])
     made = [node for node in made if not _is_quotient(node)] if of_integers else made[-1:]
     growing = [node for node in made if _kind(node) in (*_GROWING, *_SUMS)]
     for node in growing:

@@ -56,6 +56,12 @@ x = torch.stack([item * {r|R} for item in {x.unbind(1)|x.transpose(0, 1)}], 1)
 x = torch.cat([x[:, t : t + 1] {* (t < k)|+ t / n|* (t % 2)|- x[:, n - 1 - t]} for t in range(n)], 1)
 x = x + sum({x[0]|x[0, 1:]|x[0, : k % n + 1]|x.split(K, 1)[-1][0]}) / n
 x = recur(x, {range(n)|reversed(range(n))|range(1, n)|range(0, n, 2)|range(min(n, 20))}, {0|1|2})
+x = x + torch.trapezoid(x, {dx=R|x=e.clamp(-9, 9)[0]}, dim=1) / n
+x = F.max_unpool1d(*F.max_pool1d(x, 2, return_indices=True), 2)
+j, ks = int(b.sum()) % 3 - {0|3}, [k, {K|BIG|i[0, 0].item()}, n]; k = ks[j] + ks[0]
+e = e.scatter_reduce(1, i.long() % n, e.flip(1), {'amax'|'amin'}, include_self={True|False})
+i = i.scatter_reduce(1, i.long() % n, i, {'sum'|'mean'|'amax'|'amin'}, include_self={True|False})
+i = F.max_pool1d(e, {3, 1, 1|5, 1, 2}, return_indices=True)[1]
 e = e {*|+|/|//|%} {R|-R|K}
 e = {e.floor()|e.round()|e.abs().add(1).log2().floor()|e.bfloat16().float()|e.half().float()|e.fmod(R)}
 e = {i.float()|torch.arange(n)[None] * R|torch.arange(n).bfloat16().float()[None]|e * k}

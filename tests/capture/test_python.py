@@ -179,6 +179,23 @@ def test_integers_are_exact(name):
         assert torch.equal(forward(i), INTEGERS[name](i))
 
 
+LARGE_SIZES = {
+    "from the start": lambda x: torch.tensor([x.size(1) + 10**8]),
+    "multiple": lambda x: torch.tensor([x.size(1) * 10**6 + 1]),
+    "power": lambda x: torch.tensor([x.size(1) ** 4 + 1]),
+    "operand": lambda x: x[:, 0, 0].long() * 0 + (x.size(1) * 10**6 + 1),
+    "rounded float": lambda x: torch.tensor([int(x.size(1) * 1000000.5)]),
+}
+
+
+@pytest.mark.filterwarnings("ignore::bigru_rt.FallbackWarning")
+@pytest.mark.parametrize("name", LARGE_SIZES)
+def test_a_large_size_is_exact_in_a_tensor_of_integers(name):
+    forward = bigru_rt.compile_forward(LARGE_SIZES[name], example=signal(12), **CPU)
+    for x in map(signal, (1, 12, 27, 603)):
+        assert torch.equal(forward(x), LARGE_SIZES[name](x))
+
+
 def test_a_division_by_zero_raises():
     forward = bigru_rt.compile_forward(lambda i: 100 // i, example=torch.tensor([[1, 2, 3]]), **CPU)
     with pytest.raises(ValueError, match="ZeroDivisionError"):

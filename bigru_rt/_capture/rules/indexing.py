@@ -229,6 +229,8 @@ def _combined(x: Node, places: Node, values: Node, reduce: str, include_self: bo
     if reduce == "sum":
         return _put(x if include_self else _put(x, places, 0), places, values, add=True)
     if reduce == "mean":
+        if not result_dtype().is_floating_point and result_dtype().itemsize < 4:
+            raise Unsupported("a mean of narrow integers, whose sum wraps")
         counts = _combined(build.full(x.shape, 1), places, as_node(1), "sum", include_self)
         means = apply("div", _combined(x, places, values, "sum", include_self), counts)
         return means if result_dtype().is_floating_point else apply("floor", means)
