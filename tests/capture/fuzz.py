@@ -34,6 +34,7 @@ k = {int|round|math.ceil|math.floor}({r|n * R|n / K|math.sqrt(n)|math.log2(n)|np
 k = {min|max}(k, {K|200|n}) + {abs(k - K)|(n & 1)|n >> 1|-k // K|2 ** (n % 3)|n * np.int64(K)}
 k = [K, K, K][{n|k} % 3] + {dict(a=1).get(n, 2)|(n in (16, 25))|(n in set([5, 131]))|len(str(n))}
 k = k + (K if {n > 30|n % 2|k == K|r < 2.5|n * R > 9|bool(b.any())|float(e[0, 0]) > 0} else 1)
+k = {k + BIG|n * BIG|n ** 4|int(b.sum()) * BIG|int(r * BIG)}{| % 1999| // 3}
 r = {n|k|r} {*|/|//|%} R
 r = {math.log(n + 1)|math.sqrt(n)|n ** -0.5|float(k)|np.sqrt(n)|max(1.0, n / 100)|math.log(n, 2)|K / n}
 x = x {*|+|-} {r|k|float(k)|torch.tensor(r)|torch.LongTensor([k])|torch.FloatTensor(n, C).fill_(R)}
