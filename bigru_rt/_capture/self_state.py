@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import contextlib
+import gc
 import random
 import sys
+import threading
 import types
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any, NamedTuple
@@ -182,12 +184,23 @@ class _Calls:
         self.effects: list[str] = []
         self.training_layer: str | None = None
         self.uses_autograd = False
+        self._collector: int | None = None  # the thread that is collecting garbage
+
+    def _before_collecting(self, phase: str, _: object) -> None:
+        if phase == "start":
+            self._collector = threading.get_ident()
+
+    def _after_collecting(self, phase: str, _: object) -> None:
+        if phase == "stop":
+            self._collector = None
 
     def _see_layer(self, layer: Any) -> None:
         if isinstance(layer, nn.Module) and getattr(layer, "training", False) and depends_on_mode(layer):
             self.training_layer = self.training_layer or type(layer).__name__
 
     def _see(self, frame: types.FrameType, event: str, called: Any) -> None:
+        if self._collector == threading.get_ident():  # finalizers and callbacks are other code's
+            return
         module, function = frame.f_globals.get("__name__", ""), frame.f_code.co_name
         if event == "c_call" and (name := getattr(called, "__name__", "")) in _OUTSIDE_WORLD:
             if "seed" in name or not module.startswith(
@@ -206,6 +219,10 @@ class _Calls:
         python, numpy = random.getstate(), _numpy_state()
         with contextlib.ExitStack() as stack:
             if sys.getprofile() is None:  # a profiler could not be put back
+                gc.callbacks.insert(0, self._before_collecting)
+                stack.callback(gc.callbacks.remove, self._before_collecting)
+                gc.callbacks.append(self._after_collecting)
+                stack.callback(gc.callbacks.remove, self._after_collecting)
                 sys.setprofile(self._see)
                 stack.callback(sys.setprofile, None)
             else:

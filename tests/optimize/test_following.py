@@ -1,8 +1,10 @@
 """An optimized function uses the model as it is now, and leaves it as the function would."""
 
 import copy
+import gc
 import importlib.util
 import io
+import time
 import warnings
 from pathlib import Path
 
@@ -358,3 +360,18 @@ def test_a_model_that_holds_it_is_copied_pickled_and_trained(make, clone):
     assert_same(other(x), plain(x))
     assert_same(other.labels(x), plain.labels(x))
     assert_same(model.labels(x), Model().labels(x))
+
+
+def test_what_the_garbage_collector_calls_is_no_effect_of_the_function():
+    def on_collection(phase, info):
+        time.perf_counter()
+
+    model, x, thresholds = Model().requires_grad_(False), signal(), gc.get_threshold()
+    gc.callbacks.append(on_collection)
+    gc.set_threshold(1, 10**6, 10**6)
+    try:
+        result = bigru_rt.optimize(model, strict=True)(x)
+    finally:
+        gc.set_threshold(*thresholds)
+        gc.callbacks.remove(on_collection)
+    assert_same(result, model(x))
