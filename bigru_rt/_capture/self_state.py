@@ -219,10 +219,11 @@ class _Calls:
         python, numpy = random.getstate(), _numpy_state()
         with contextlib.ExitStack() as stack:
             if sys.getprofile() is None:  # a profiler could not be put back
-                gc.callbacks.insert(0, self._before_collecting)
-                stack.callback(gc.callbacks.remove, self._before_collecting)
+                # In this order, or a collection in between would be seen to begin and never to end.
                 gc.callbacks.append(self._after_collecting)
                 stack.callback(gc.callbacks.remove, self._after_collecting)
+                gc.callbacks.insert(0, self._before_collecting)
+                stack.callback(gc.callbacks.remove, self._before_collecting)
                 sys.setprofile(self._see)
                 stack.callback(sys.setprofile, None)
             else:

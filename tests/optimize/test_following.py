@@ -15,6 +15,7 @@ from optimize.comparing import assert_same, pytorch_products
 from torch import nn
 
 import bigru_rt
+from bigru_rt._capture.self_state import _Calls
 
 SCALE = 1.0
 
@@ -375,3 +376,17 @@ def test_what_the_garbage_collector_calls_is_no_effect_of_the_function():
         gc.set_threshold(*thresholds)
         gc.callbacks.remove(on_collection)
     assert_same(result, model(x))
+
+
+def test_an_effect_is_seen_whenever_the_garbage_collector_runs():
+    thresholds = gc.get_threshold()
+    try:
+        for allocations in range(1, 100):
+            gc.collect(0)
+            gc.set_threshold(allocations, 10**6, 10**6)
+            calls = _Calls()
+            with calls.watching([]):
+                time.perf_counter()
+            assert calls.effects == ["it calls perf_counter()"]
+    finally:
+        gc.set_threshold(*thresholds)
