@@ -69,6 +69,11 @@ def is_printing(frame: FrameType) -> bool:
     return any(frame.f_lasti in span for span in _output_calls(frame.f_code))
 
 
+def _so_far(frame: FrameType) -> list[dis.Instruction]:
+    """The instructions up to the running one."""
+    return [each for each in _instructions(frame.f_code) if each.offset <= frame.f_lasti]
+
+
 def _loaded(frame: FrameType, before: list[dis.Instruction]) -> Any:
     """The value that the last instructions pushed, which are taken off the list."""
     last = before.pop()
@@ -105,7 +110,7 @@ def _operands(frame: FrameType, before: list[dis.Instruction], taker: dis.Instru
 
 def subscripted(frame: FrameType, key: object) -> Any:
     """The container, if the frame is working out `container[key]`; or else None."""
-    before = [each for each in _instructions(frame.f_code) if each.offset <= frame.f_lasti]
+    before = _so_far(frame)
     subscript = before.pop()
     if subscript.opname != "BINARY_SUBSCR":
         return None
@@ -118,7 +123,7 @@ def subscripted(frame: FrameType, key: object) -> Any:
 
 def searched(frame: FrameType) -> Any:
     """The container, if the frame is working out `x in container`; or else None."""
-    before = [each for each in _instructions(frame.f_code) if each.offset <= frame.f_lasti]
+    before = _so_far(frame)
     test = before.pop()
     if test.opname != "CONTAINS_OP" or test.is_jump_target:
         return None
@@ -129,7 +134,7 @@ def searched(frame: FrameType) -> Any:
 
 
 def _last_two(frame: FrameType) -> list[str]:
-    return [each.opname for each in _instructions(frame.f_code) if each.offset <= frame.f_lasti][-2:]
+    return [each.opname for each in _so_far(frame)[-2:]]
 
 
 def is_unpacking(frame: FrameType) -> bool:

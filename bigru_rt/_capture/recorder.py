@@ -235,9 +235,8 @@ class Recorder(TorchFunctionMode):
                 for tensor, lens in zip(outputs, lenses):
                     if tensor is not first or lens is not alias.lens:
                         aliases.bind(tensor, Alias(alias.cell, lens))
-                if (
-                    name == "__getitem__" and len(known) > 1
-                ):  # an index from a tensor may come from the last turn
+                # An index from a tensor may come from the last turn.
+                if name == "__getitem__" and len(known) > 1:
                     self._note_turn([aliases.read(result)], known)
                 return result
         nodes = self._checked(rule(*operands, **options), outputs)

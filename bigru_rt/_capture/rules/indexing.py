@@ -99,7 +99,7 @@ def _checked(index: Node, size: Dim) -> Node:
     return build.take(ops.iota(size), 0, index)
 
 
-def _places(shape: Shape) -> Node:
+def flat_places(shape: Shape) -> Node:
     return build.reshape(ops.iota(product(shape)), shape)
 
 
@@ -164,7 +164,7 @@ def assigned(lens: Node, old: Node, key: Any, value: Any) -> tuple[Node, Node]:
             )
     if not tensors and not scalars:
         return lens, expand(_fitted(value, part.rank), part.shape)
-    places = _advanced(_places(part.shape), tensors, scalars)
+    places = _advanced(flat_places(part.shape), tensors, scalars)
     return lens, _put(part, places, _fitted(value, places.rank))
 
 
@@ -220,7 +220,7 @@ def _scattered(x: Node, dim: int, index: Node, given: Any) -> tuple[Node, Node]:
 
 def _indexed(x: Node, dim: int, index: Node, given: Any) -> tuple[Node, Node]:
     """The same for `index_copy` and its like."""
-    places = build.take(_places(x.shape), dim, build.flatten(index))
+    places = build.take(flat_places(x.shape), dim, build.flatten(index))
     return places, as_node(given if isinstance(given, Node) else in_result_dtype(given))
 
 
@@ -272,7 +272,7 @@ def index_reduce(
 def index_put(x: Node, indices: Sequence[Node], values: Node, accumulate: bool = False) -> Node:
     given = call.get().args[1]
     key = [Index(k, real.dtype == torch.bool, int(real.count_nonzero())) for k, real in zip(indices, given)]
-    places = get_item(_places(x.shape), tuple(key))
+    places = get_item(flat_places(x.shape), tuple(key))
     return _put(x, places, _fitted(values, places.rank), accumulate)
 
 

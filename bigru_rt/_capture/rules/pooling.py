@@ -6,13 +6,13 @@ import functools
 import math
 from typing import Any
 
-from ..._plan import build, ops
+from ..._plan import build
 from ..._plan.graph import Node
 from ..._plan.sizes import Size, product
 from ..trace import Unsupported
 from .arithmetic import power
 from .convolution import Sliding, per_axis, slidings_of
-from .indexing import scatter
+from .indexing import flat_places, scatter
 from .reductions import mean, reduce
 from .registry import apply, rule, sizes, trace
 
@@ -40,23 +40,12 @@ def _pooled(
     return build.move(x, -1, -count - 1)
 
 
-def _places_in_image(x: Node, count: int) -> Node:
-    space = x.shape[-count:]
-    return build.reshape(ops.iota(product(space)), space)
-
-
-def _ranks(x: Node, best: Node, places: Node) -> Node:
-    """Least at the place that PyTorch names: the last NaN, or else the first of the best."""
-    return apply(
-        "where",
-        apply("ne", x, x),
-        apply("sub", -1, places),
-        apply("where", apply("eq", x, best), places, math.inf),
-    )
-
-
-def _place_of(rank: Node) -> Node:
-    return apply("max", rank, apply("sub", -1, rank))
+def _place_of_best(x: Node, best: Node, places: Node, count: int) -> Node:
+    """Over the last `count` axes, the place that PyTorch names: the last NaN, or else the first best."""
+    of_best = apply("where", apply("eq", x, best), places, math.inf)
+    ranks = apply("where", apply("ne", x, x), apply("sub", -1, places), of_best)
+    least = reduce("min", ranks, list(range(-count, 0)))
+    return apply("max", least, apply("sub", -1, least))
 
 
 def _max_pool(
@@ -66,12 +55,11 @@ def _max_pool(
     best = _pooled("max", count, x, kernel_size, stride, padding, dilation, -math.inf, ceil_mode)
     if not return_indices:
         return best
-    places = _places_in_image(x, count)
+    places = flat_places(x.shape[-count:])
     for sliding in _slidings(count, kernel_size, stride, padding, dilation, ceil_mode):
         # Each pass adds an axis of taps, so the next axis of the image comes to the same place.
         x, places = sliding.windows(x, -count, -math.inf), sliding.windows(places, -count, math.inf)
-    ranks = _ranks(x, build.reshape(best, (*best.shape, *[1] * count)), places)
-    return best, _place_of(reduce("min", ranks, list(range(-count, 0))))
+    return best, _place_of_best(x, build.reshape(best, (*best.shape, *[1] * count)), places, count)
 
 
 def _max_unpool(
@@ -135,8 +123,7 @@ def _adaptive_max_pool(
         return best
     if product(best.shape[-count:]) != 1:
         raise Unsupported("adaptive pooling with indices, to several bins")
-    ranks = _ranks(x, best, _places_in_image(x, count))
-    return best, _place_of(reduce("min", ranks, list(range(-count, 0)), keepdim=True))
+    return best, build.reshape(_place_of_best(x, best, flat_places(x.shape[-count:]), count), best.shape)
 
 
 def _power_pool(

@@ -371,17 +371,8 @@ def _best_place(scores):
     return torch.max(scores, 1)[1].item()
 
 
-class ViterbiByAppending(_Tagger, Model):
+class ViterbiByAppending(ViterbiInLists):
     """Each pointer is read out alone, and the walk back indexes plain lists."""
-
-    takes_batches, lengths = False, (9, 1, 3, 60)
-
-    def __init__(self):
-        super().__init__()
-        self.build()
-
-    def inputs(self, rows, length):
-        return (words(rows, length),)
 
     def forward(self, ids):
         scores, pointers = torch.full((1, 5), -10000.0), []
