@@ -76,7 +76,7 @@ def other_contents(x: Tensor) -> Tensor:
     if x.dim() < 2:
         return x
     if x.is_floating_point():
-        noise = torch.rand(x.shape, generator=torch.Generator().manual_seed(0)).to(x)
+        noise = torch.rand(x.shape, generator=torch.Generator().manual_seed(0), device="cpu").to(x)
         return x * noise if x.any() else noise
     other = x.clone()
     other[x != 0] = x[x != 0].roll(1)

@@ -232,9 +232,9 @@ class Prober:
 
     def _random(self, _: int, x: Tensor) -> Tensor:
         if x.is_floating_point():
-            return torch.randn(x.shape, generator=self._generator).to(x)
+            return torch.randn(x.shape, generator=self._generator, device="cpu").to(x)
         return torch.randint(
-            max(int(x.max()), 3 * is_integer(x), 1) + 1, x.shape, generator=self._generator
+            max(int(x.max()), 3 * is_integer(x), 1) + 1, x.shape, generator=self._generator, device="cpu"
         ).to(x)
 
     def _padded(self, k: int, x: Tensor) -> Tensor:

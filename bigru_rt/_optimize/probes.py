@@ -125,9 +125,10 @@ class CallProber:
             return x
         result, filled = x.clone(), x != 0
         if x.is_floating_point():
-            return result * (0.5 + torch.rand(x.shape, generator=self._generator).to(x))
+            return result * (0.5 + torch.rand(x.shape, generator=self._generator, device="cpu").to(x))
         values = x[filled]
-        result[filled] = values[torch.randint(max(len(values), 1), values.shape, generator=self._generator)]
+        places = torch.randint(max(len(values), 1), values.shape, generator=self._generator, device="cpu")
+        result[filled] = values[places]
         return result
 
     def with_other_contents(self) -> Iterator[Probe]:

@@ -87,6 +87,7 @@ void on_cpu(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
     if (argument.isTensorList())
       for (const at::Tensor& x : argument.toTensorVector()) is_mixed |= is_host_array(x);
     TORCH_CHECK(!is_mixed, "Expected all tensors to be on the same device in ", op.schema().name());
+    TORCH_CHECK(!argument.isGenerator(), "Expected a 'cuda' device type for generator but found 'cpu'");
   }
   at::native::cpu_fallback(op, stack, /*error_on_views=*/true);
 }

@@ -152,7 +152,7 @@ class StreamedModel:
         generator = torch.Generator().manual_seed(seed)
 
         def drawn(x: Tensor) -> Tensor:
-            frames = x[:, torch.randint(x.shape[1], (length,), generator=generator)]
+            frames = x[:, torch.randint(x.shape[1], (length,), generator=generator, device="cpu")]
             if not x.is_floating_point():
                 return frames
             scales = 0.5 + torch.rand(frames.shape, generator=generator, device="cpu").to(x) / 2
