@@ -39,11 +39,17 @@ SEEN = np.dtype([("token", np.int64), ("in_prompt", np.int64), ("in_output", np.
 BIAS = np.dtype([("token", np.int64), ("bias", np.float64)])  # one entry a token; -inf bans it, even +inf
 RECENT_TOKENS = 256  # a history always knows this many of its latest tokens
 ENDLESS = 2**62  # steps
+MOST_GRAPHED_POSITIONS = 2048  # rows times length, of a start that a GPU runs as one graph
 _CHUNK_POSITIONS = 2**16  # rows times length; what the encoder's buffers are sized by
 
 Column: TypeAlias = np.ndarray | list[np.ndarray]  # a list where the rows differ in shape
 Slots: TypeAlias = list[np.ndarray] | None  # one row's state; None if it has not been fed
 Processor: TypeAlias = Callable[[int, np.ndarray, np.ndarray], np.ndarray]  # (row, tokens, scores) -> scores
+
+
+def flat(column: Column) -> np.ndarray:
+    """Its rows' elements, end to end."""
+    return np.concatenate([row.ravel() for row in column]) if isinstance(column, list) else column.ravel()
 
 
 class Legacy(enum.IntFlag):

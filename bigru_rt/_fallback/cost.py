@@ -1,31 +1,36 @@
 """What a request would cost on the native engine and on a GPU, from the plan alone.
 
 Asking about the GPU would take seconds and make a CUDA context, so one set of figures stands for all.
-They are estimates: none has been measured. The CPU's are rounded from the tables of docs/performance.md.
+They are rounded from measurements on an H100 and its host, and from the tables of docs/performance.md.
 """
 
 from __future__ import annotations
 
 import contextlib
+import math
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from .._backends.interface import MOST_GRAPHED_POSITIONS
 from .._plan.definitions import Kind
 from .._plan.graph import Node, Plan, body_of
 from .._plan.ops import Loop
 from .._plan.sizes import Dim, evaluate, product
 
 USUAL_LENGTH, USUAL_TOKENS = 32, 32
-CLEAR_WIN = 2  # times as fast
+CLEAR_WIN = 1.5  # times as fast
 
 CORE_FLOPS, THREAD_SCALING = 100e9, 0.85  # n threads work as fast as n ** THREAD_SCALING would
 CORE_CACHE_BYTES, CACHE_BANDWIDTH = 1.25e6, 70e9
 MEMORY_BANDWIDTH, THREADS_TO_FILL_IT = 20e9, 4  # for each core
+HAND_OVER_SECONDS, FEWEST_DIVIDED_BYTES = 0.7e-6, 256e3  # of an operation, for each doubling of the threads
 
-GPU_FLOPS, GPU_BANDWIDTH, BUS_BANDWIDTH = 15e12, 1.5e12, 5e9
-GPU_REQUEST_SECONDS = 500e-6  # Python, copies and waits
+GPU_FLOPS, GPU_BANDWIDTH, BUS_BANDWIDTH = 15e12, 2.8e12, 5e9
+RESIDENT_REQUEST_SECONDS, RESIDENT_OPERATION_SECONDS = 60e-6, 0.9e-6
+GRAPH_REQUEST_SECONDS, GRAPH_ROW_SECONDS = 500e-6, 40e-6  # Python, copies and waits
 GRAPH_LAUNCH_SECONDS, PYTHON_LAUNCH_SECONDS = 3e-6, 30e-6
+STREAMED_TOKEN_SECONDS = 190e-6  # more than a token of a whole request takes in the graphs
 SAMPLER_LAUNCHES = 4  # it is one, but a long one
 
 _CPU_BYTES_A_WEIGHT = {"bfloat16": 2, "bfloat16_dot": 2, "int8": 1}
@@ -47,17 +52,19 @@ class Estimate(NamedTuple):
     weight_bytes: float
     flops: float
     cpu_seconds: float
-    gpu_seconds: float
+    graph_seconds: float
+    stream_seconds: float  # in the graphs too, but read a token at a time
+    resident_seconds: float  # if that kernel takes the plan
 
-    @property
-    def gpu_wins(self) -> bool:
-        return CLEAR_WIN * self.gpu_seconds < self.cpu_seconds
+    def beats_cpu(self, seconds: float) -> bool:
+        return CLEAR_WIN * seconds < self.cpu_seconds
 
     def __str__(self) -> str:
         return (
             f"{self.request} reads {self.weight_bytes / 1e6:,.1f} MB of weights for {self.flops / 1e6:,.1f} "
-            f"MFLOP, which is estimated at {self.cpu_seconds * 1e3:,.2f} ms on the CPU and "
-            f"{self.gpu_seconds * 1e3:,.2f} ms on a GPU"
+            f"MFLOP, which is estimated at {self.cpu_seconds * 1e3:,.2f} ms on the CPU, and on a GPU at "
+            f"{self.resident_seconds * 1e3:,.2f} ms in the resident kernel or "
+            f"{self.graph_seconds * 1e3:,.2f} ms in graphs"
         )
 
 
@@ -90,12 +97,13 @@ class _Sizes:
         yield Pass(turns, weights, flops, launches)
 
 
-def _cpu_seconds(weight_bytes: float, flops: float, threads: int) -> float:
+def _cpu_seconds(weight_bytes: float, flops: float, operations: int, threads: int) -> float:
     cores = threads**THREAD_SCALING
     cached = min(weight_bytes, CORE_CACHE_BYTES * threads)
     memory_bandwidth = MEMORY_BANDWIDTH * min(threads, THREADS_TO_FILL_IT)
     reading = cached / (CACHE_BANDWIDTH * cores) + (weight_bytes - cached) / memory_bandwidth
-    return max(reading, flops / (CORE_FLOPS * cores))
+    hand_overs = operations * math.log2(threads) * (weight_bytes >= FEWEST_DIVIDED_BYTES)
+    return max(reading, flops / (CORE_FLOPS * cores)) + hand_overs * HAND_OVER_SECONDS
 
 
 def _launch_seconds(nodes: Iterable[Node]) -> float:
@@ -111,7 +119,8 @@ def estimate(plan: Plan, rows: int, lengths: Sequence[int], threads: int, precis
     request = f"a request of {rows} row{'s' * (rows != 1)}" + f" of length {longest}" * bool(plan.symbols)
 
     # Each pass with the bytes of its weights on the CPU, and the time of a launch on a GPU.
-    launch = _launch_seconds(plan.start_nodes)
+    is_graphed = rows * longest <= MOST_GRAPHED_POSITIONS
+    launch = _launch_seconds(plan.start_nodes) if is_graphed else PYTHON_LAUNCH_SECONDS
     work = [(each, each.weights * cpu_width, launch) for each in sizes.passes(plan.start_nodes, 1)]
     moved = sizes.elements(plan.inputs if plan.step else (*plan.inputs, *plan.outputs))
     if plan.step:
@@ -119,16 +128,23 @@ def estimate(plan: Plan, rows: int, lengths: Sequence[int], threads: int, precis
         *loops, step = sizes.passes(nodes, USUAL_TOKENS)
         output_weights = sizes.elements(output.inputs[1:2]) if output.op == "linear" else 0
         spared = output_weights * (cpu_width - 1) if output_weights >= _FEWEST_SCREENED else 0  # by screening
-        launch, step = _launch_seconds(nodes), step._replace(launches=step.launches + SAMPLER_LAUNCHES)
+        launch = _launch_seconds(nodes)
         work += [(each, each.weights * cpu_width, launch) for each in loops]
         work.append((step, step.weights * cpu_width - spared, launch))
         request += f", with {USUAL_TOKENS} new tokens,"
 
+    tokens = USUAL_TOKENS if plan.step else 0
     all_bytes = all_flops = cpu = 0.0
-    gpu = GPU_REQUEST_SECONDS + 4 * rows * moved / BUS_BANDWIDTH
+    on_gpu, operations = 4 * rows * moved / BUS_BANDWIDTH, tokens * SAMPLER_LAUNCHES
+    launching = operations * GRAPH_LAUNCH_SECONDS
     for (turns, weights, row_flops, launches), cpu_bytes, launch in work:
         flops = rows * row_flops
         all_bytes, all_flops = all_bytes + turns * cpu_bytes, all_flops + turns * flops
-        cpu += turns * _cpu_seconds(cpu_bytes, flops, threads)
-        gpu += turns * (launches * launch + max(weights * gpu_width / GPU_BANDWIDTH, flops / GPU_FLOPS))
-    return Estimate(request, all_bytes, all_flops, cpu, gpu)
+        cpu += turns * _cpu_seconds(cpu_bytes, flops, launches, threads)
+        on_gpu += turns * max(weights * gpu_width / GPU_BANDWIDTH, flops / GPU_FLOPS)
+        operations, launching = operations + turns * launches, launching + turns * launches * launch
+    graphs = on_gpu + launching + GRAPH_REQUEST_SECONDS + rows * GRAPH_ROW_SECONDS * bool(tokens)
+    resident = on_gpu + operations * RESIDENT_OPERATION_SECONDS + RESIDENT_REQUEST_SECONDS
+    return Estimate(
+        request, all_bytes, all_flops, cpu, graphs, graphs + tokens * STREAMED_TOKEN_SECONDS, resident
+    )

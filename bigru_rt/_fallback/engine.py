@@ -31,7 +31,7 @@ from .._plan.optimise import optimise
 from .._signature import Signature
 from . import placement as placing
 from .faults import Given, raise_errors, reason_of
-from .placement import OUT_OF_MEMORY, Options, Placement
+from .placement import OUT_OF_MEMORY, GpuFailure, Options, Placement
 from .session import FallbackSession
 
 if TYPE_CHECKING:
@@ -72,7 +72,8 @@ class FallbackEngine:
 
     def move(self, device: Any, other_reasons: Sequence[str] = ()) -> None:
         options = replace(self.options, device=device)
-        if self.placement and self.placement.device == options.device and not self._device_reasons:
+        is_there = self.placement and self.placement.device == options.device and not self.placement.resident
+        if is_there and not self._device_reasons:
             self.options = options
             return
         placement = placing.place(self.plan, options) if self.plan else None
@@ -81,7 +82,7 @@ class FallbackEngine:
         if refused and options.strict:
             raise StrictError("strict=True, but " + "; ".join(refused))
         with self._moving():
-            had_gpu = self.placement is not None and self.placement.is_gpu
+            had_gpu = self.placement is not None and self.placement.device != "cpu"
             self._settle(placement, options)
         if had_gpu:
             placing.release_gpu_memory()
@@ -117,22 +118,25 @@ class FallbackEngine:
             assert placement is not None
             try:
                 return work(placement)
+            except GpuFailure as failure:
+                reason = str(failure)
             except RuntimeError as error:
                 raise_if_host_memory(error)
                 if not placement.is_gpu or not is_out_of_memory(error):
                     raise
+                reason = OUT_OF_MEMORY
             # Out here the traceback is gone, and with it the failed call's tensors.
-            reasons = self._leave_gpu(placement)
+            reasons = self._leave_gpu(placement, reason)
             del placement
             placing.release_gpu_memory()
             self.tell(*reasons)
 
-    def _leave_gpu(self, failed: Placement) -> list[str]:
+    def _leave_gpu(self, failed: Placement, reason: str) -> list[str]:
         assert self.plan is not None
         with self._moving():
             if self.placement is not failed:  # another thread was first
                 return []
-            placement = placing.on_cpu_because(OUT_OF_MEMORY, self.plan, self.options)
+            placement = placing.on_cpu_because(reason, self.plan, self.options)
             self._settle(placement, self.options)
             return placement.fallback_reasons
 
@@ -198,7 +202,7 @@ class FallbackEngine:
     def _forward_chunk(self, batch: Batch) -> list[Column]:
         if not self.takes(batch):
             return self._replayed_forward(batch, [])
-        outputs, faults = self.run(lambda placement: placement.engine.forward(batch))
+        outputs, faults = self.run(lambda placement: placement.forward(batch))
         if not faults:
             return outputs
         columns = [list(output) for output in outputs]
@@ -237,7 +241,7 @@ class FallbackEngine:
             return Decoded.joined(len(batch), pieces, request)
         if self.placement is None or batch.misfit:
             return self._generate_again(batch, request, [])
-        decoded = self.run(lambda placement: placement.engine.generate(batch, request))
+        decoded = self.run(lambda placement: placement.generate(batch, request))
         if not decoded.faults:
             return decoded
         pieces = [(np.arange(len(batch)), _without_faulted(decoded))]

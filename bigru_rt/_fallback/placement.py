@@ -8,17 +8,22 @@ import os
 import re
 import sys
 import weakref
+from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any
+from typing import TYPE_CHECKING, Any, TypeVar
 
-from .._backends import native
-from .._backends.interface import Engine
+from .._backends import native, resident
+from .._backends.interface import Batch, Column, Decoded, Engine, Fault, Request
 from .._checks import count, one_of
 from .._oom import is_out_of_memory
 from .._plan.graph import Plan
 from .._torch import has_torch, require_torch
 from .cost import estimate
 
+if TYPE_CHECKING:
+    from .._backends.cuda.resident import Resident
+
+T = TypeVar("T")
 _PRECISIONS = ("float32", "bfloat16", "bfloat16_dot", "float16", "int8")
 _MOST_THREADS = 1024
 OUT_OF_MEMORY = "the GPU ran out of memory; running on the CPU until to('cuda')"
@@ -47,22 +52,36 @@ class Options:
                 raise ValueError(f"threads must be at most {_MOST_THREADS}, not {self.threads}")
 
 
+class GpuFailure(Exception):
+    """The resident kernel that helps the native engine could not run. It holds the reason for leaving it."""
+
+
 @dataclass(eq=False)
 class Placement:
     engine: Engine
     device: str
     fallback_reasons: list[str] = field(default_factory=list)  # how it falls short of what was asked for
     choice: str | None = None  # why device="auto" came here
+    resident: Resident | None = None  # takes the whole requests that it can off an engine on the CPU
 
     def __post_init__(self) -> None:
-        self.is_gpu = self.device != "cpu"
-        self.chunk_rows = 2048 if self.is_gpu else 256
+        self.is_gpu = self.device != "cpu" and self.resident is None  # of the engine
+        self.chunk_rows = resident.MOST_ROWS if self.is_gpu else 256
         # What states and streams keep on this GPU lives here, so that leaving the GPU frees all of it.
         self.held: weakref.WeakKeyDictionary[Any, Any] = weakref.WeakKeyDictionary()
         self._others: dict[int, tuple[Plan, Engine]] = {}
 
     def describe(self) -> list[str]:
-        return [*self.engine.describe(), *filter(None, [self.choice])]
+        helped = [f"{self.resident.describe()}; the rest stays on the CPU"] if self.resident else []
+        return [*self.engine.describe(), *helped, *filter(None, [self.choice])]
+
+    def forward(self, batch: Batch) -> tuple[list[Column], list[Fault]]:
+        outputs = _helped(self.resident.forward, batch) if self.resident else None
+        return self.engine.forward(batch) if outputs is None else (outputs, [])
+
+    def generate(self, batch: Batch, request: Request) -> Decoded:
+        decoded = _helped(self.resident.generate, batch, request) if self.resident else None
+        return decoded or self.engine.generate(batch, request)
 
     def engine_for(self, plan: Plan, options: Options) -> Engine:
         """For another form of the model, in the same place."""
@@ -70,6 +89,18 @@ class Placement:
             other = on_gpu(plan, self.device, options) if self.is_gpu else on_cpu(plan, options)
             self._others[id(plan)] = plan, other.engine
         return self._others[id(plan)][1]
+
+
+def _cannot_be_used(error: RuntimeError) -> str:
+    return "the GPU cannot be used: " + str(error).strip().partition("\n")[0]
+
+
+def _helped(work: Callable[..., T], *arguments: Any) -> T:
+    try:
+        return work(*arguments)
+    except RuntimeError as error:  # as after a fork
+        reason = OUT_OF_MEMORY if is_out_of_memory(error) else f"{_cannot_be_used(error)}; running on the CPU"
+    raise GpuFailure(reason)
 
 
 def has_cuda_extension() -> bool:
@@ -135,15 +166,35 @@ def place(plan: Plan, options: Options) -> Placement:
         reason = "the native engine cannot do what was asked for, so it takes a GPU if there is one"
     else:
         placement, reason = _by_cost(plan, options)
-    placement.choice = f"device='auto' chose the {'GPU' if placement.is_gpu else 'CPU'}: {reason}"
+    placement.choice = f"device='auto' chose the {'CPU' if placement.device == 'cpu' else 'GPU'}: {reason}"
     return placement
 
 
+def _is_resident(plan: Plan) -> bool:
+    try:
+        resident.lower(plan)
+    except resident.Unsupported:
+        return False
+    return True
+
+
+def _with_resident(plan: Plan, options: Options) -> Placement:
+    from .._backends.cuda import resident_kernel
+
+    kernel = resident_kernel(plan, options.precision)
+    return Placement(on_cpu(plan, options).engine, "cuda", resident=kernel)
+
+
 def _by_cost(plan: Plan, options: Options) -> tuple[Placement, str]:
-    """It looks for a GPU only if it would take one."""
+    """It looks for a GPU only if it would take one. Streams go there only if they too are clearly faster."""
     threads = options.threads or native.default_threads()
     cost = estimate(plan, options.expected_rows, options.expected_lengths, threads, options.precision)
-    if not cost.gpu_wins:
+    only_whole = (
+        cost.beats_cpu(cost.resident_seconds)
+        and not cost.beats_cpu(cost.stream_seconds)
+        and _is_resident(plan)
+    )
+    if not (only_whole or cost.beats_cpu(cost.graph_seconds)):
         obstacle = "a GPU would not clearly be faster"
     elif not has_cuda_extension():
         obstacle = "bigru_rt was built without its CUDA extension"
@@ -151,12 +202,12 @@ def _by_cost(plan: Plan, options: Options) -> tuple[Placement, str]:
         obstacle = "there is no GPU"
     else:
         try:
-            placement = _on_device(plan, "cuda", options)
+            placement = _with_resident(plan, options) if only_whole else _on_device(plan, "cuda", options)
             if not (placement.is_gpu and placement.fallback_reasons):
                 return placement, str(cost)
             obstacle = placement.fallback_reasons[0]  # the estimate counts on every kernel
         except RuntimeError as error:  # as after a fork, or with a driver that is too old
-            obstacle = "the GPU cannot be used: " + str(error).strip().partition("\n")[0]
+            obstacle = _cannot_be_used(error)
     return on_cpu(plan, options), f"{obstacle}; {cost}"
 
 

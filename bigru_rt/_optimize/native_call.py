@@ -62,7 +62,7 @@ class NativeCall:
         if self.draws:
             columns.append(np.array([key], np.float32))
         batch = Batch(np.asarray(sizes, np.int64)[None], columns)
-        outputs, faults = self.engine.run(lambda placement: placement.engine.forward(batch))
+        outputs, faults = self.engine.run(lambda placement: placement.forward(batch))
         if faults:
             return None, reason_of(faults[0])
         results = []

@@ -29,7 +29,7 @@ def generate(model: CompiledModel, call: Call) -> Generation:
 def generate_ids(model: CompiledModel, inputs: Sequence[Any], settings: Any) -> Generation | None:
     """The commonest call, which the native engine reads by itself. None for any that it leaves to us."""
     placement = model.engine.placement
-    if placement is None or type(placement.engine) is not NativeEngine:
+    if placement is None or type(placement.engine) is not NativeEngine or placement.resident:
         return None
     if not model.reader.takes_ids or len(inputs) != 1:
         return None

@@ -77,20 +77,24 @@ struct Record {
 };
 static_assert(sizeof(Settings) == 88 && sizeof(Record) == 392);
 
-struct Counts {
+struct alignas(8) Counts {
   std::int32_t in_prompt, in_output;
 };
 
 struct SamplerArguments {
-  Matrix logits;       // [rows, vocab]
   Record* records;     // [rows]
   float* scratch;      // [rows, vocab]
-  const float* bias;   // null, or [rows, vocab]
+  Matrix bias;         // null, or [rows, vocab]
   Counts* counts;      // null, or [rows, vocab]
   const Index* eos;    // [eos_count], padded with -1
   const Index* stops;  // [stop_count, stop_length], padded in front with -1
   Index* recent;       // [rows, stop_length]: the last output tokens, padded in front with -1
   Index rows, vocab, eos_count, stop_count, stop_length, wants_logprobs;
+};
+
+struct DrawArguments {
+  Matrix logits;  // [rows, vocab]
+  SamplerArguments sampler;
 };
 
 }  // namespace bigru::cuda

@@ -1,5 +1,6 @@
 // Checks a kernel's arguments and chooses its grid. `start(kernel, blocks, threads, arguments...)` launches
-// it: on a stream in the extension, and on the CPU in the tests.
+// it: on a stream in the extension, and on the CPU in the tests. `start.together` launches blocks that wait
+// for each other, with so many bytes of shared memory each.
 #pragma once
 
 #include <cstring>
@@ -8,6 +9,7 @@
 #include <string_view>
 
 #include "recurrent.cuh"
+#include "resident/kernel.cuh"
 #include "sampler.cuh"
 
 namespace bigru::cuda {
@@ -69,11 +71,24 @@ void launch(const GatesArguments& a, Start& start) {
   start(a.is_lstm ? gates_kernel<Lstm> : gates_kernel<Gru>, blocks, kGatesThreads, a);
 }
 
-template <class Start>
-void launch(const SamplerArguments& a, Start& start) {
+inline void check(const SamplerArguments& a) {
   require(a.vocab > 0 && a.vocab <= Index{1} << kIdBits, "the sampler takes 1 to 2**24 logits a row");
   require(a.stop_count == 0 || a.stop_length > 0, "a stop sequence is empty");
-  start(sampler_kernel, dim3(blocks_for(a.rows, 1)), kSamplerThreads, a);
+}
+
+template <class Start>
+void launch(const DrawArguments& a, Start& start) {
+  check(a.sampler);
+  start(sampler_kernel, dim3(blocks_for(a.sampler.rows, 1)), kSamplerThreads, a);
+}
+
+template <class Start>
+void launch(const ResidentArguments& a, Start& start) {
+  if (a.steps) check(a.sampler);
+  require(a.steps <= kWindow, "the records hold too few tokens for so many steps");
+  require(a.rows <= kThreads, "the resident kernel takes at most 512 rows");
+  const std::size_t bytes = sizeof(Shared) + a.ends[2] * sizeof(Instruction) + a.stage_size * sizeof(float);
+  start.together(resident_kernel, blocks_for(a.blocks, 1), kThreads, static_cast<int>(bytes), a);
 }
 
 template <class Arguments>
@@ -90,7 +105,8 @@ void launch(std::string_view kernel, std::string_view arguments, Start start) {
   if (kernel == "gru") return launch<Gru>(unpack<RecurrentArguments>(arguments), start);
   if (kernel == "lstm") return launch<Lstm>(unpack<RecurrentArguments>(arguments), start);
   if (kernel == "gates") return launch(unpack<GatesArguments>(arguments), start);
-  if (kernel == "sampler") return launch(unpack<SamplerArguments>(arguments), start);
+  if (kernel == "sampler") return launch(unpack<DrawArguments>(arguments), start);
+  if (kernel == "resident") return launch(unpack<ResidentArguments>(arguments), start);
   throw std::invalid_argument("there is no kernel " + std::string(kernel));
 }
 

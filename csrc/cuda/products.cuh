@@ -36,7 +36,7 @@ __device__ inline float element(const Matrix& m, Index line, Index column) {
   return m.data[line * m.line_stride + column * m.column_stride];
 }
 
-__device__ inline float sigmoid(float x) { return 1.0f / (1.0f + expf(-x)); }
+__device__ inline float sigmoid(float x) { return __fdividef(1.0f, 1.0f + expf(-x)); }
 
 __device__ inline float warp_sum(float x) {
 #pragma unroll

@@ -8,6 +8,7 @@ namespace bigru::cuda {
 
 constexpr int kSamplerThreads = 512;
 constexpr int kFinalists = 128;  // this few are ranked by comparing every pair
+constexpr int kGroup = kSamplerThreads / kFinalists;
 constexpr int kIdBits = 24;
 
 // A logit's order-preserving bits above its id's complement: keys are distinct, and a higher one ranks first.
@@ -42,31 +43,46 @@ struct Tally {
 struct Board {
   Tally partial[kSamplerThreads / kWarp];
   Key keys[kSamplerThreads];
-  Mass masses[kFinalists];
+  Mass masses[kSamplerThreads], kept_masses[kSamplerThreads];
+  Four<unsigned> maxima[kFinalists / 4];
+  short leaders[kSamplerThreads];
   Key result;
-  int count;
+  Mass total;
+  double uniform;
+  int count, leader_count;
 };
 
-template <class Combine>
-__device__ inline Tally reduce(Board& board, Tally mine, Combine combine) {
+constexpr int kSamplerWarps = kSamplerThreads / kWarp;
+
+template <int kLanes>
+__device__ inline Tally lane_sum(Tally mine) {
 #pragma unroll
-  for (int offset = kWarp / 2; offset > 0; offset /= 2)
-    mine = combine(mine, Tally{__shfl_xor_sync(kWholeWarp, mine.mass, offset),
-                               __shfl_xor_sync(kWholeWarp, mine.count, offset)});
-  __syncthreads();  // the last reduction has been read
-  if (threadIdx.x % kWarp == 0) board.partial[threadIdx.x / kWarp] = mine;
+  for (int offset = kLanes / 2; offset > 0; offset /= 2) {
+    mine.mass += __shfl_xor_sync(kWholeWarp, mine.mass, offset);
+    mine.count += __shfl_xor_sync(kWholeWarp, mine.count, offset);
+  }
+  return mine;
+}
+
+// Gives each thread some warp's, so that any kSamplerWarps lanes in a row hold them all.
+__device__ inline Tally exchange(Board& board, Tally of_warp) {
+  __syncthreads();  // the last exchange has been read
+  if (threadIdx.x % kWarp == 0) board.partial[threadIdx.x / kWarp] = of_warp;
   __syncthreads();
-  Tally all = board.partial[0];
-  for (int warp = 1; warp < kSamplerThreads / kWarp; ++warp) all = combine(all, board.partial[warp]);
-  return all;
+  return board.partial[threadIdx.x % kSamplerWarps];
 }
 
 __device__ inline Tally block_sum(Board& board, Tally mine) {
-  return reduce(board, mine, [](Tally a, Tally b) { return Tally{a.mass + b.mass, a.count + b.count}; });
+  return lane_sum<kSamplerWarps>(exchange(board, lane_sum<kWarp>(mine)));
+}
+
+__device__ inline Key lane_max(Key mine) {
+  const unsigned own = static_cast<unsigned>(mine >> 32), high = warp_max(own);
+  return Key{high} << 32 | warp_max(own == high ? static_cast<unsigned>(mine) : 0);
 }
 
 __device__ inline Key block_max(Board& board, Key mine) {
-  return reduce(board, {mine, 0}, [](Tally a, Tally b) { return Tally{larger(a.mass, b.mass), 0}; }).mass;
+  return lane_max(exchange(board, {lane_max(mine), 0}).mass);
 }
 
 __device__ inline void clear(Board& board) {
@@ -77,20 +93,60 @@ __device__ inline void clear(Board& board) {
 
 __device__ inline void nominate(Board& board, Key key, Mass mass) {
   const int place = atomicAdd(&board.count, 1);
-  if (place < kFinalists) board.keys[place] = key, board.masses[place] = mass;
+  if (place < kSamplerThreads) board.keys[place] = key, board.masses[place] = mass;
 }
+
+// Compares every pair of nominees, with as many threads for each as there are.
+struct Jury {
+  __device__ explicit Jury(const Board& board) : count(min(board.count, kSamplerThreads)) {
+    const int bits = count <= kSamplerThreads / 8   ? 3
+                     : count <= kSamplerThreads / 4 ? 2
+                                                    : count <= kSamplerThreads / 2;
+    size = 1 << bits, nominee = threadIdx.x >> bits, seat = threadIdx.x & (size - 1);
+    key = nominee < count ? board.keys[nominee] : 0;
+    speaks = key && seat == 0;
+    has_work = static_cast<int>(threadIdx.x / kWarp * kWarp) >> bits < count;
+  }
+
+  template <class Visit>
+  __device__ void each(Visit visit) const {
+#pragma unroll 4
+    for (int other = key ? seat : count; other < count; other += size) visit(other);
+  }
+
+  template <class T>
+  __device__ T sum(T mine) const {
+#pragma unroll
+    for (int offset = 1; offset < 8; offset *= 2) {
+      const T other = __shfl_xor_sync(kWholeWarp, mine, offset);
+      if (offset < size) mine += other;
+    }
+    return mine;
+  }
+
+  // The nominees with a higher key.
+  __device__ Tally ahead(const Board& board) const {
+    Tally mine{0, 0};
+    if (!has_work) return mine;
+    each([&](int other) {
+      const Mass mass = board.masses[other];
+      if (board.keys[other] > key) mine.mass += mass, ++mine.count;
+    });
+    return {sum(mine.mass), sum(mine.count)};
+  }
+
+  int count, size, nominee, seat;
+  Key key;
+  bool speaks;    // one thread for each nominee
+  bool has_work;  // the same for a whole warp
+};
 
 // The nominee at which the mass, summed from the highest key down, reaches `goal`; 0 if it never does.
 __device__ inline Key crossing(Board& board, Mass goal) {
   __syncthreads();
-  const int count = board.count < kFinalists ? board.count : kFinalists, me = threadIdx.x;
-  if (me < count) {
-    const Key key = board.keys[me];
-    Mass ahead = 0;
-#pragma unroll 8
-    for (int other = 0; other < count; ++other) ahead += board.keys[other] > key ? board.masses[other] : 0;
-    if (ahead < goal && goal <= ahead + board.masses[me]) board.result = key;
-  }
+  const Jury jury(board);
+  const Mass ahead = jury.ahead(board).mass;
+  if (jury.speaks && ahead < goal && goal <= ahead + board.masses[jury.nominee]) board.result = jury.key;
   __syncthreads();
   return board.result;
 }
@@ -100,16 +156,10 @@ struct Pool {
   const float* values;
   int vocab;
   Key floor = kLowestFinite;
-  bool is_narrow = false;  // each thread then holds at most one token, in `own`
-  Key own = 0;
 
   // Visits this thread's share of the ids in [begin, end).
   template <class Visit>
   __device__ void each(int begin, int end, Visit visit) const {
-    if (is_narrow) {
-      if (own >= floor && id_of(own) >= begin && id_of(own) < end) visit(own);
-      return;
-    }
 #pragma unroll 4
     for (int id = begin + threadIdx.x; id < end; id += kSamplerThreads) {
       const Key key = key_of(values[id], id);
@@ -133,29 +183,59 @@ __device__ inline Tally tally(Board& board, const Pool& pool, Key low, int begin
   return block_sum(board, mine);
 }
 
-// Keeps few more than the best k, given the best key that this thread has seen. Returns how many are left.
-// At least k tokens reach the k-th best of the groups' maxima, and for a small k not many more do.
-__device__ inline int narrow(Board& board, Pool& pool, Key thread_best, int k, bool keeps_ties) {
-  constexpr int kGroup = kSamplerThreads / kFinalists;
-  for (int offset = 1; offset < kGroup; offset *= 2)
-    thread_best = larger(thread_best, __shfl_xor_sync(kWholeWarp, thread_best, offset));
-  clear(board);
-  if (threadIdx.x % kGroup == 0 && thread_best >= kLowestFinite) nominate(board, thread_best, 1);
-  const Key kth = crossing(board, k);
-  pool.floor = larger(pool.floor, keeps_ties ? kth & ~kIdMask : kth);
-
-  clear(board);
-  pool.each([&](Key key) {
-    const int place = atomicAdd(&board.count, 1);
-    if (place < kSamplerThreads) board.keys[place] = key;
-  });
+// A floor that at least k tokens reach, given the best key that this thread has seen: the k-th best of the
+// groups' maxima. For a small k, not many more tokens reach it.
+__device__ inline Key floor_for(Board& board, Key thread_best, int k) {
+  unsigned own = static_cast<unsigned>(thread_best >> kIdBits);
+#pragma unroll
+  for (int offset = 1; offset < kGroup; offset *= 2) own = max(own, __shfl_xor_sync(kWholeWarp, own, offset));
+  own = own / kFinalists * kFinalists + threadIdx.x / kGroup;  // so that no two are equal
+  if (threadIdx.x % kGroup == 0) board.maxima[threadIdx.x / kGroup / 4].at[threadIdx.x / kGroup % 4] = own;
   __syncthreads();
-  const int count = board.count;
-  if (count <= kSamplerThreads) {
-    pool.is_narrow = true;
-    pool.own = static_cast<int>(threadIdx.x) < count ? board.keys[threadIdx.x] : 0;
+  int ahead = 0;
+#pragma unroll
+  for (int i = 0; i < kFinalists / 4; i += kGroup) {
+    const Four<unsigned> others = board.maxima[i + threadIdx.x % kGroup];
+    ahead += (others.at[0] > own) + (others.at[1] > own) + (others.at[2] > own) + (others.at[3] > own);
   }
-  return count;
+#pragma unroll
+  for (int offset = 1; offset < kGroup; offset *= 2) ahead += __shfl_xor_sync(kWholeWarp, ahead, offset);
+  if (ahead == k - 1 && threadIdx.x % kGroup == 0)
+    board.result = Key{own / kFinalists * kFinalists} << kIdBits;
+  __syncthreads();
+  return larger(board.result, kLowestFinite);
+}
+
+// Nominates the whole pool, and says whether the board holds it. Thread t has seen the ids t,
+// t + kSamplerThreads and so on, so only those of the threads whose best reaches the floor are read again.
+template <class Weigh>
+__device__ inline bool nominate_all(Board& board, const Pool& pool, Key thread_best, Weigh weigh) {
+  constexpr int kLoads = 4;
+  if (thread_best >= pool.floor)
+    board.leaders[atomicAdd(&board.leader_count, 1)] = static_cast<short>(threadIdx.x);
+  __syncthreads();
+  const int rounds = (pool.vocab + kSamplerThreads - 1) / kSamplerThreads, bits = 32 - __clz(rounds - 1);
+  const int places = board.leader_count << bits;
+#pragma unroll 1
+  for (int first = threadIdx.x; first < places; first += kLoads * kSamplerThreads) {
+    int ids[kLoads];
+    float values[kLoads];
+#pragma unroll
+    for (int i = 0; i < kLoads; ++i) {
+      const int place = first + i * kSamplerThreads;
+      ids[i] = place < places ? board.leaders[place >> bits] + (place & ((1 << bits) - 1)) * kSamplerThreads
+                              : pool.vocab;
+      values[i] = ids[i] < pool.vocab ? pool.values[ids[i]] : -INFINITY;
+    }
+#pragma unroll
+    for (int i = 0; i < kLoads; ++i) {
+      if (values[i] < value_of(pool.floor)) continue;
+      const Key key = key_of(values[i], ids[i]);
+      nominate(board, key, weigh(key));
+    }
+  }
+  __syncthreads();
+  return board.count <= kSamplerThreads;
 }
 
 // The last key of the shortest prefix that reaches `goal`, or 0. `count` tokens are in the pool.

@@ -256,8 +256,8 @@ def test_other_errors_are_not_retried(card, path, message, raised):
 
 
 @pytest.mark.parametrize(("name", "point"), [("generate", 1), ("stream", 4), ("state", 5)])
-def test_out_of_memory_in_the_cuda_backends_own_graphs(card, path, name, point):
-    gpu = EmulatedGpu(interpret=False, before=lambda event: event == "replay" and card.spend())
+def test_out_of_memory_in_the_cuda_backends_own_work(card, path, name, point):
+    gpu = EmulatedGpu(interpret=False, before=lambda event: event in ("replay", "resident") and card.spend())
     card.make = lambda plan: card.spend(emulated_engine(plan, gpu=gpu))
     runtime = bigru_rt.load(path)
     runtime.warm_up(SOURCES, **SETTINGS)

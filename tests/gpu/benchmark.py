@@ -1,7 +1,7 @@
 """Times whole requests on a GPU, beside eager PyTorch (cuDNN) and PyTorch under a CUDA graph.
 
-It also times the CPU engine, and prints what device="auto" estimates for both. The weights are random, so
-nothing is downloaded.
+It also times streams and the CPU engine, and prints what device="auto" estimates
+for both. The weights are random, so nothing is downloaded.
 """
 
 import argparse
@@ -107,15 +107,20 @@ def measure(shape, device, precision, repeats):
             lambda: runtime.generate(source, max_new_tokens=tokens, seed=0, **SAMPLING), repeats
         )
 
+    def streamed():
+        settings = {"max_new_tokens": TOKENS, "seed": 0, **SAMPLING}
+        return median_seconds(lambda: list(runtime.stream(source, **settings)), repeats)
+
     runtime.to(device).warm_up(source, **SAMPLING)
     times = {"bigru_rt": ours(TOKENS)}
     further = (ours(5 * TOKENS) - times["bigru_rt"]) / (4 * TOKENS)
     times["eager"] = median_seconds(lambda: pytorch_request(peer, source.to(device)).cpu(), repeats)
     if device == "cuda":
         times["graphed"] = median_seconds(graphed_pytorch(peer, source), repeats)
+    times["streamed"] = streamed()
     if precision != "float16":
         runtime.to("cpu")
-        times["bigru_rt on the CPU"] = ours(TOKENS)
+        times["bigru_rt on the CPU"], times["streamed there"] = ours(TOKENS), streamed()
     return times, further, choice
 
 

@@ -50,7 +50,7 @@ def library():
     # A misaligned vector load is an error on a GPU, so it traps here too.
     flags = "-O2 -ffp-contract=off -fno-strict-aliasing -U_FORTIFY_SOURCE -Wall -Wextra -Werror"
     flags += " -Wno-unknown-pragmas -fsanitize=alignment -fsanitize-undefined-trap-on-error"
-    headers = [*SOURCES.glob("*h"), HERE / "emulator.h"]
+    headers = [*SOURCES.rglob("*h"), SOURCES.parent / "program" / "function.h", HERE / "emulator.h"]
     loaded = built(HERE / "emulator.cpp", [*flags.split(), f"-I{SOURCES}"], headers)
     loaded.launch.argtypes = [ctypes.c_char_p, ctypes.c_char_p, ctypes.c_size_t, ctypes.c_bool]
     loaded.launch.restype = ctypes.c_char_p
@@ -114,7 +114,17 @@ class EmulatedGpu(Gpu):
     def extension(self):
         if not self.has_extension:
             raise ImportError("bigru_rt was built without its CUDA extension")
-        return SimpleNamespace(launch=self._launch_packed, create_stream=lambda: 1)
+        return SimpleNamespace(
+            launch=self._launch_packed,
+            launch_and_wait=lambda kernel, arguments, stream, device: self._launch_packed(
+                kernel, arguments, stream
+            ),
+            allow_shared_memory=lambda: 64 << 10,
+            create_stream=lambda: 1,
+        )
+
+    def host_memory(self, floats):
+        return torch.empty(floats, dtype=torch.float32, device="cpu")
 
     def launch(self, kernel, *fields):
         self.cuda.local.fields = fields
@@ -130,7 +140,7 @@ class EmulatedGpu(Gpu):
             if error := library().launch(kernel.encode(), arguments, len(arguments), backwards):
                 raise RuntimeError(error.decode())
 
-        self._run(kernel, action, self.cuda.local.fields)
+        self._run(kernel, action, getattr(self.cuda.local, "fields", ()))
 
     def attention(self, *operands):
         if not self.interpret:
@@ -156,6 +166,7 @@ class CapturedEngine(CudaEngine):
 
     def __init__(self, plan, gpu=None):
         super().__init__(plan, gpu=gpu or _shared_gpu())
+        self._resident = None
 
     def forward(self, batch):
         super().forward(batch)
@@ -163,6 +174,15 @@ class CapturedEngine(CudaEngine):
             self._graphs.capture_all()
         assert not self.fallback_reasons
         return super().forward(batch)
+
+
+def graphs_only(monkeypatch):
+    monkeypatch.setattr(CudaEngine, "_make_resident", lambda self: None)
+
+
+def usual_engine(plan):
+    """It runs the resident kernel where it can."""
+    return CudaEngine(plan, gpu=_shared_gpu())
 
 
 def install(monkeypatch, gpu):

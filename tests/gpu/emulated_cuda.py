@@ -79,7 +79,9 @@ class EmulatedCuda:
         self.default_stream, self.local, self.capturing = Stream(), threading.local(), threading.Event()
 
     def get_device_properties(self, device):
-        return SimpleNamespace(name="an emulated GPU", total_memory=2**33)
+        return SimpleNamespace(
+            name="an emulated GPU", total_memory=2**33, multi_processor_count=5, L2_cache_size=2**12
+        )
 
     def device(self, device):
         return contextlib.nullcontext()

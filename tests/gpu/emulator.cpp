@@ -10,7 +10,8 @@ extern "C" const char* launch(const char* kernel, const char* arguments, std::si
     bigru::cuda::launch(kernel, {arguments, size}, emulator::Start{backwards});
     return nullptr;
   } catch (const std::exception& error) {
-    for (emulator::Fiber& fiber : emulator::fibers) fiber = {};
+    for (emulator::Block& block : emulator::blocks)
+      for (emulator::Fiber& fiber : block.fibers) fiber = {};
     return (message = error.what()).c_str();
   }
 }

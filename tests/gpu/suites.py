@@ -12,7 +12,7 @@ from contract.operations import SIZES, check_operations
 from contract.plans import VOCAB, batch_of, dense, request, settings, sources, translator
 from contract.rules import RulesContract
 from contract.sampling import SamplerContract, random_case
-from gpu.emulated import CapturedEngine
+from gpu.emulated import CapturedEngine, graphs_only
 
 from bigru_rt._backends import pytorch
 from bigru_rt._backends.cuda import CudaEngine
@@ -135,9 +135,25 @@ class KernelSuite(SamplerContract):
 
 class EngineSuite(DecodingContract, RulesContract):
     @pytest.fixture
+    def make(self, gpu):
+        return functools.partial(CudaEngine, gpu=gpu)
+
+    def test_slots_that_trade_places(self, make):
+        rng, slots = np.random.default_rng(0), (ops.slot((3,), 0), ops.slot((3,), 1))
+        logits = dense(rng, slots[0], VOCAB)
+        initial = (ops.const([1, 2, 3]), ops.const([-3, 0, -1]))
+        plan = Plan((), 0, (), initial, slots, Step((), slots[::-1], logits, logits))
+        batch, asked = Batch(np.empty((2, 0), np.int64), []), request(max_new_tokens=11)
+        (tokens, _) = rows_of(make(plan).generate(batch, asked))
+        assert tokens[0] != tokens[1] and tokens == (tokens[:2] * 6)[:11]
+
+
+class GraphSuite(EngineSuite):
+    @pytest.fixture
     def make(self, gpu, monkeypatch):
         """Its engines capture each shape's second run, so that short tests meet both ways."""
         monkeypatch.setattr("bigru_rt._backends.cuda.graphs.RUNS_BEFORE_CAPTURE", 1e-9)
+        graphs_only(monkeypatch)
         monkeypatch.setattr(gpu.other_threads, "are_asleep", lambda: True)
         return functools.partial(CudaEngine, gpu=gpu)
 
@@ -163,15 +179,6 @@ class EngineSuite(DecodingContract, RulesContract):
             )
             assert rows_of(found) == rows_of(expected) and (found.kept == expected.kept).all()
             np.testing.assert_allclose(found.logprobs, expected.logprobs, atol=1e-4)
-
-    def test_slots_that_trade_places(self, make):
-        rng, slots = np.random.default_rng(0), (ops.slot((3,), 0), ops.slot((3,), 1))
-        logits = dense(rng, slots[0], VOCAB)
-        initial = (ops.const([1, 2, 3]), ops.const([-3, 0, -1]))
-        plan = Plan((), 0, (), initial, slots, Step((), slots[::-1], logits, logits))
-        batch, asked = Batch(np.empty((2, 0), np.int64), []), request(max_new_tokens=11)
-        (tokens, _) = rows_of(make(plan).generate(batch, asked))
-        assert tokens[0] != tokens[1] and tokens == (tokens[:2] * 6)[:11]
 
     def test_threads_share_the_graphs(self, make):
         engine = make(translator())

@@ -73,6 +73,48 @@ def test_a_large_request_stays_if_the_gpu_path_is_not_whole(gpu, monkeypatch, na
     assert f"chose the CPU: {reason}" in encoder(512, strict=True).explain()
 
 
+@pytest.fixture
+def events(gpu):
+    gpu.cuda.before = (seen := []).append
+    return seen
+
+
+def translator(**options):
+    """One request is quick only in the resident kernel, so a stream is quicker on the CPU."""
+    torch.manual_seed(0)
+    model, source = Translator(6000, 16, 256).eval(), torch.randint(3, 6000, (1, 5))
+    return bigru_rt.compile(
+        model.start, model.step, example=(source,), bos_id=1, threads=1, **options
+    ), source
+
+
+@pytest.mark.filterwarnings("error")
+def test_only_whole_requests_go_where_streams_would_be_slower(events):
+    runtime, source = translator()
+    assert runtime.device == "cuda" and "the rest stays on the CPU" in runtime.explain()
+    events.clear()
+    streamed = torch.stack(list(runtime.stream(source, max_new_tokens=3)), 1)
+    assert runtime.generate(source, max_new_tokens=3, no_repeat_ngram_size=3).tokens.equal(streamed)
+    assert events == []
+    assert runtime.generate(source, max_new_tokens=3).tokens.equal(streamed) and events == ["resident"]
+    assert "backend: CUDA" in runtime.to("cuda").explain()
+    assert "resident kernel on" not in runtime.to("auto").to("cpu").explain()
+
+
+@pytest.mark.parametrize(
+    ("message", "reason"), [("CUDA out of memory", "ran out of memory"), ("forked", "cannot be used: forked")]
+)
+def test_the_cpu_takes_over_whole_requests_when_the_gpu_fails(gpu, message, reason):
+    def fail(event):
+        raise RuntimeError(message)
+
+    runtime, source = translator()
+    state, gpu.cuda.before = runtime.prefill(source), fail
+    with pytest.warns(bigru_rt.FallbackWarning, match=reason):
+        tokens = runtime.generate(source, max_new_tokens=3).tokens
+    assert runtime.device == "cpu" and state.generate(max_new_tokens=3).tokens.equal(tokens)
+
+
 def test_a_chain_of_tiny_steps_stays_however_long_it_is(gpu):
     assert encoder(1, length=1000, width=16).device == "cpu"
 

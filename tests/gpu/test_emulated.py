@@ -1,6 +1,8 @@
 """The GPU backend's own code and kernel sources, on the CPU."""
 
+import ctypes
 import importlib.util
+import struct
 import subprocess
 import sys
 
@@ -8,8 +10,9 @@ import pytest
 import torch
 from contract.decoding import CHAT, ROWS, rows_of
 from contract.plans import batch_of, request, translator
-from gpu.emulated import HERE, EmulatedGpu, emulated_engine
-from gpu.suites import EngineSuite, KernelSuite
+from gpu.emulated import HERE, EmulatedGpu, emulated_engine, graphs_only
+from gpu.resident_suite import ResidentSuite
+from gpu.suites import EngineSuite, GraphSuite, KernelSuite
 
 from bigru_rt import FallbackWarning
 from bigru_rt._backends import cuda, pytorch
@@ -30,6 +33,16 @@ class TestEngine(EngineSuite):
     @classmethod
     def gpu(cls):
         return EmulatedGpu(interpret=False)
+
+
+class TestGraphs(GraphSuite, TestEngine):
+    pass
+
+
+class TestResident(ResidentSuite):
+    @pytest.fixture(params=["forwards", "backwards"])
+    def gpu(self, request):
+        return EmulatedGpu(backwards=request.param == "backwards", interpret=False)
 
 
 def generate(engine, rows=ROWS):
@@ -54,7 +67,8 @@ def expected():
 
 
 @needs_triton
-def test_the_triton_kernel_runs_inside_the_graphs(expected):
+def test_the_triton_kernel_runs_inside_the_graphs(expected, monkeypatch):
+    graphs_only(monkeypatch)
     engine = engine_on(EmulatedGpu(backwards=True))
     engine.warm_up(batch_of(ROWS[:1]), request(**CHAT))
     assert generate(engine, ROWS[:1]) == expected[:1] and engine.fallback_reasons == []
@@ -65,6 +79,29 @@ def test_a_kernel_that_fails_its_check_is_replaced(kernel, expected):
     engine = engine_on(EmulatedGpu(interpret=False, before=raising(RuntimeError("no image"), kernel)))
     assert engine.fallback_reasons == [f"plain PyTorch replaces the GPU's {kernel}: no image"]
     assert generate(engine) == expected
+
+
+def test_graphs_replace_a_resident_kernel_that_fails_its_check(expected):
+    engine = engine_on(EmulatedGpu(interpret=False, before=raising(RuntimeError("no image"), "resident")))
+    assert engine.fallback_reasons == ["CUDA graphs replace the resident kernel: no image"]
+    assert generate(engine) == expected
+
+
+def test_graphs_replace_a_resident_kernel_that_stalls(expected):
+    def stall(arguments):
+        status = struct.unpack_from("10q", arguments)[8]
+        ctypes.c_uint.from_address(status + 4).value = 1
+
+    engine = engine_on(gpu := EmulatedGpu(interpret=False))
+    gpu.run_resident = stall
+    with pytest.warns(FallbackWarning, match="has stalled") as said:
+        assert generate(engine) == generate(engine) == expected
+    assert len(said) == 1 and "has stalled" in engine.describe()[-1]
+
+
+def test_what_the_resident_kernel_lacks_is_named():
+    engine = emulated_engine(translator(host=True), gpu=EmulatedGpu(interpret=False))
+    assert "the resident kernel is not used, since it lacks reverse (in PyTorch)" in engine.describe()
 
 
 def test_the_check_notices_wrong_numbers():

@@ -11,7 +11,7 @@ import pytest
 import torch
 from contract.decoding import CHAT, ROWS, begun, rows_of
 from contract.plans import batch_of, request, sources, translator
-from gpu.emulated import EmulatedGpu, emulated_engine
+from gpu.emulated import EmulatedGpu, emulated_engine, graphs_only
 from gpu.recorded_graph import HostAccessError
 
 from bigru_rt import FallbackWarning
@@ -26,6 +26,11 @@ def without_earlier_threads(monkeypatch):
     """Those that other tests have left would put captures off."""
     earlier, every = threading.enumerate(), threading.enumerate
     monkeypatch.setattr(threading, "enumerate", lambda: [x for x in every() if x not in earlier])
+
+
+@pytest.fixture(autouse=True)
+def without_the_resident_kernel(monkeypatch):
+    graphs_only(monkeypatch)
 
 
 @pytest.fixture

@@ -8,7 +8,9 @@ from contract.operations import SIZES, check_operations
 from contract.plans import batch_of, request, translator
 from contract.sampling import SamplerContract
 from gpu.benchmark import Translator
-from gpu.suites import EngineSuite, KernelSuite
+from gpu.emulated import graphs_only
+from gpu.resident_suite import ResidentSuite
+from gpu.suites import EngineSuite, GraphSuite, KernelSuite
 
 import bigru_rt
 from bigru_rt._backends import pytorch
@@ -35,6 +37,14 @@ class TestEngine(EngineSuite):
     pass
 
 
+class TestGraphs(GraphSuite):
+    pass
+
+
+class TestResident(ResidentSuite):
+    pass
+
+
 class TestPlainSampler(SamplerContract):
     @pytest.fixture
     def sample(self):
@@ -46,14 +56,15 @@ def generate(engine):
 
 
 def test_every_kernel_passes_its_self_check(gpu):
-    assert failures(gpu, KERNELS) == {}
+    assert failures(gpu, [*KERNELS, "resident"]) == {}
 
 
 def test_the_plain_backend_runs_every_operation():
     check_operations(lambda plan: pytorch.TorchEngine(plan, "cuda"), SIZES["ragged"])
 
 
-def test_the_callers_stream_and_autocast_change_nothing():
+def test_the_callers_stream_and_autocast_change_nothing(monkeypatch):
+    graphs_only(monkeypatch)
     engine, expected = CudaEngine(translator()), generate(pytorch.TorchEngine(translator()))
     with torch.cuda.stream(torch.cuda.Stream()), torch.autocast("cuda"):
         engine.warm_up(batch_of(ROWS), request(**CHAT))
@@ -61,7 +72,8 @@ def test_the_callers_stream_and_autocast_change_nothing():
     assert generate(engine) == expected
 
 
-def test_torchs_generator_and_graphs_are_left_usable():
+def test_torchs_generator_and_graphs_are_left_usable(monkeypatch):
+    graphs_only(monkeypatch)
     before = torch.cuda.get_rng_state()
     engine = CudaEngine(translator())
     engine.warm_up(batch_of(ROWS), request(**CHAT))
@@ -75,6 +87,7 @@ def test_torchs_generator_and_graphs_are_left_usable():
 
 
 def test_a_dropped_graph_leaves_the_others_their_cublas_workspace(monkeypatch):
+    graphs_only(monkeypatch)
     monkeypatch.setattr("bigru_rt._backends.cuda.fused.FEW_MULTIPLY_ADDS", 0)
     plan, batch = translator(width=256), batch_of(ROWS * 8)
     first, second = CudaEngine(plan), CudaEngine(plan)

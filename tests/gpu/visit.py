@@ -41,17 +41,20 @@ def stages():
         cmake --build {build} --parallel {len(os.sched_getaffinity(0))} &&
         cmake --install {build} --prefix {build}/site"""
     real = "tests/gpu/test_real.py"
-    each_kernel = f"{real} -k 'self_check or test_linear or test_recurrent or test_attention'"
+    each_kernel = (
+        f"{real} -k 'self_check or test_linear or test_recurrent or test_attention or test_decoding or alone'"
+    )
     return [
         Stage("machine", 20, f'nvidia-smi; {python} -c "{machine}"', is_essential=True),
-        Stage("build", 130, building),
+        Stage("build", 120, building),
         # Each in a process of its own, since CUDA does not recover from a kernel's fault.
-        Stage("kernel tests", 50, f"{pytest} {real} -k 'not TestEngine'"),
-        Stage("engine tests", 40, f"{pytest} {real}::TestEngine"),
-        Stage("tests of use", 60, f"{pytest} tests/gpu/test_use.py"),
-        Stage("memcheck", 55, f"{sanitizer} --tool memcheck {pytest} {each_kernel}"),
-        Stage("racecheck", 55, f"{sanitizer} --tool racecheck {pytest} {real} -k self_check"),
-        Stage("benchmark", 60, f"{python} tests/gpu/benchmark.py"),
+        Stage("kernel tests", 40, f"{pytest} {real} -k 'not (TestEngine or TestGraphs or TestResident)'"),
+        Stage("resident kernel tests", 30, f"{pytest} {real}::TestResident {real}::TestEngine"),
+        Stage("graph tests", 40, f"{pytest} {real}::TestGraphs"),
+        Stage("tests of use", 50, f"{pytest} tests/gpu/test_use.py"),
+        Stage("memcheck", 60, f"{sanitizer} --tool memcheck {pytest} {each_kernel}"),
+        Stage("racecheck", 60, f"{sanitizer} --tool racecheck {pytest} {real} -k self_check"),
+        Stage("benchmark", 50, f"{python} tests/gpu/benchmark.py"),
     ]
 
 

@@ -3,7 +3,7 @@
 import json
 
 import numpy as np
-from gpu.emulated import CapturedEngine
+from gpu.emulated import CapturedEngine, usual_engine
 
 from bigru_rt._backends.interface import Batch
 from bigru_rt._backends.native import NativeEngine
@@ -24,6 +24,7 @@ def engines(plan):
         yield NativeEngine(form, 2)
         yield TorchEngine(form)
     yield CapturedEngine(form)
+    yield usual_engine(form)
 
 
 def batch_of(rows):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import gc
 import importlib
 import threading
@@ -14,6 +15,7 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 
+from ..resident import Machine
 from .arguments import Field, packed
 from .other_threads import OtherThreads
 
@@ -54,6 +56,7 @@ class Gpu:
         self._lock, self._depth = threading.RLock(), 0
         properties = cuda.get_device_properties(device)
         self.name, self.memory_bytes = f"{device} ({properties.name})", properties.total_memory
+        self._properties = properties
 
     def extension(self) -> Any:
         return _extension()
@@ -62,6 +65,30 @@ class Gpu:
         with self._cuda.device(self.device):
             stream = self._cuda.current_stream().cuda_stream
             self.extension().launch(kernel, packed(fields, self.device), stream)
+
+    @functools.cached_property
+    def machine(self) -> Machine:
+        with self._cuda.device(self.device):
+            shared_bytes = self.extension().allow_shared_memory()
+        return Machine(self._properties.multi_processor_count, shared_bytes, self._properties.L2_cache_size)
+
+    @functools.cached_property
+    def run_resident(self) -> Callable[[bytes], None]:
+        """Launches the resident kernel and waits for it, on a stream of its own."""
+        extension, index = self.extension(), self.device.index
+        with self._cuda.device(self.device):
+            stream = extension.create_stream()
+        return lambda arguments: extension.launch_and_wait("resident", arguments, stream, index)
+
+    def device_memory(self, floats: int) -> Tensor:
+        """Any stream may use it at once."""
+        memory = torch.empty(floats, dtype=torch.float32, device=self.device)
+        self.synchronize()  # torch's may still be at work on what it has handed over
+        return memory
+
+    def host_memory(self, floats: int) -> Tensor:
+        """Kernels can read and write it, at the same address."""
+        return torch.empty(floats, dtype=torch.float32, device="cpu", pin_memory=True)
 
     def attention(self, *operands: Any) -> Tensor:
         with self._cuda.device(self.device):

@@ -1,4 +1,4 @@
-"""The engine: checks the kernels that a plan needs, and runs what it can as CUDA graphs."""
+"""The engine: checks the kernels that a plan needs, and runs it in the resident kernel or as graphs."""
 
 from __future__ import annotations
 
@@ -11,15 +11,19 @@ from torch import Tensor
 from ..._errors import FallbackWarning
 from ..._plan.graph import Node, Plan
 from .. import pytorch
-from ..interface import Batch, Decoded, Fault, Request
+from ..interface import Batch, Column, Decoded, Fault, Request
 from ..pytorch.frame import Frame
+from ..pytorch.kernels import Kernels
 from ..pytorch.plan_stepper import TorchStepper
+from ..pytorch.program import Program
 from ..pytorch.tensors import isolated
+from ..resident import Unsupported
 from .buckets import Dims
 from .decoding import GraphedDecoding
 from .device import Gpu, gpu_for
 from .fused import FusedKernels
 from .graphs import Graphs
+from .resident import Resident
 from .sampler import fused_sample
 from .selfcheck import KERNELS, failures, reasons_for
 from .start import GraphedStart
@@ -46,6 +50,19 @@ def sample(
     return fused_sample(gpu, logits, request)
 
 
+def resident_kernel(plan: Plan, precision: str) -> Resident:
+    """On the current GPU, without an engine around it. Raises RuntimeError if it cannot be used."""
+    gpu = gpu_for("cuda")
+    if failed := failures(gpu, ["resident"]):
+        raise RuntimeError(failed["resident"])
+    with isolated(gpu.device):
+        program = Program(plan, gpu.device, precision, Kernels())
+    try:
+        return Resident(gpu, program, [])
+    except Unsupported as lack:
+        raise RuntimeError(f"the resident kernel lacks {lack}") from None
+
+
 class CudaEngine(pytorch.TorchEngine):
     """`fallback_reasons` names whatever does not run compiled. The caller warns of the first ones."""
 
@@ -66,6 +83,22 @@ class CudaEngine(pytorch.TorchEngine):
         step = self.program.schedule(False, pytorch.Want.LOGITS) if plan.step else []
         if "sampler" in self._usable and not any(node.definition.needs_host(node) for node in step):
             self._step_dims = StepGraphs.dims_of(self.program)
+        self._resident: Resident | None = None
+        self._not_resident = "another kernel has failed"
+        if not failed:
+            self._make_resident()
+
+    def _make_resident(self) -> None:
+        try:
+            resident = Resident(self._gpu, self.program, self.fallback_reasons)
+        except Unsupported as lack:
+            self._not_resident = f"it lacks {lack}"
+            return
+        if failed := failures(self._gpu, ["resident"]):
+            self._not_resident = "it has failed its self-check"
+            self.fallback_reasons.append(f"CUDA graphs replace the resident kernel: {failed['resident']}")
+        else:
+            self._resident = resident
 
     def describe(self) -> list[str]:
         precision, captures = self.program.precision, self._graphs.can_capture
@@ -74,6 +107,10 @@ class CudaEngine(pytorch.TorchEngine):
         )
         lines = [f"backend: CUDA on {self._gpu.name}, {held}"]
         lines.append(f"kernels that passed their self-check: {', '.join(self._usable) or 'none'}")
+        if self._resident:
+            lines.append(f"{self._resident.describe()}; the rest runs as follows")
+        else:
+            lines.append(f"the resident kernel is not used, since {self._not_resident}")
         if captures and self._graphed_start.is_possible:
             lines.append("start: one CUDA graph for small batches")
         if captures and self._step_dims is not None:
@@ -96,12 +133,18 @@ class CudaEngine(pytorch.TorchEngine):
             with self._gpu.borrowed(), isolated(self.device):
                 self._graphs.capture_all()
 
+    def forward(self, batch: Batch) -> tuple[list[Column], list[Fault]]:
+        outputs = self._resident.forward(batch) if self._resident else None
+        return super().forward(batch) if outputs is None else (outputs, [])
+
     def prefill(self, batch: Batch, keep_tokens: bool = False) -> tuple[pytorch.SteppedSession, list[Fault]]:
         started = super().prefill(batch, keep_tokens)
         self._gpu.synchronize()  # the session may go on under another stream
         return started
 
     def generate(self, batch: Batch, request: Request) -> Decoded:
+        if self._resident and (decoded := self._resident.generate(batch, request)):
+            return decoded
         if request.on_step or request.processor:  # the caller's code must not keep the GPU from others
             return super().generate(batch, request)
         with self._gpu.borrowed():  # once, so that the steps are queued without waiting for the start

@@ -15,10 +15,11 @@ from ..pytorch.kernels import Kernels
 from .arguments import Array, Matrix, Weights
 from .device import Gpu
 
-# The kernels read the weights once for every four lines. Up to either of these, that should cost less than
-# cuBLAS and the launches around it. Both are estimates.
+# The kernels read the weights once for every four lines. Up to either of these, that costs less on an H100
+# than cuBLAS and the launches around it. A cell spares more launches, so it is allowed more multiply-adds.
 FEW_LINES = 8
 FEW_MULTIPLY_ADDS = 2**24
+_CELL_ALLOWANCE = 3
 _WARP_LOAD = 128  # a warp reads this many weights at once, so a narrower line costs as much
 
 
@@ -30,9 +31,9 @@ def _lines(x: Tensor) -> Matrix:
     return Matrix(x.reshape(_count(x), x.shape[-1]))
 
 
-def _is_small(x: Tensor, *weights: Tensor) -> bool:
+def _is_small(x: Tensor, *weights: Tensor, allowance: int = 1) -> bool:
     each_line = sum(_count(weight) * max(weight.shape[-1], _WARP_LOAD) for weight in weights)
-    return _count(x) <= FEW_LINES or _count(x) * each_line <= FEW_MULTIPLY_ADDS
+    return _count(x) <= FEW_LINES or _count(x) * each_line <= allowance * FEW_MULTIPLY_ADDS
 
 
 class FusedKernels(Kernels):
@@ -60,7 +61,8 @@ class FusedKernels(Kernels):
         self, gates: Tensor, state: Tensor, weight: Tensor, bias: Tensor, *fused: Tensor, cell: str = "gru"
     ) -> Tensor:
         weights = (weight, *fused[1:])
-        if cell not in self._usable or not _is_small(state, *weights) or weights[-1].dtype != weight.dtype:
+        is_small = _is_small(state, *weights, allowance=_CELL_ALLOWANCE)
+        if cell not in self._usable or not is_small or weights[-1].dtype != weight.dtype:
             return super().recurrent_step(gates, state, weight, bias, *fused, cell=cell)
         output = self._recurrent(cell, gates[..., None, :], state, weight[None], bias, None, *fused)
         return output.view(*state.shape[:-1], -1)
@@ -75,7 +77,7 @@ class FusedKernels(Kernels):
         *projection: Tensor,
         cell: str = "gru",
     ) -> Tensor:
-        if cell not in self._usable or projection or not _is_small(first, weight):
+        if cell not in self._usable or projection or not _is_small(first, weight, allowance=_CELL_ALLOWANCE):
             return super().recurrent_sequence(gates, first, weight, bias, lengths, *projection, cell=cell)
         return self._recurrent(cell, gates, first, weight, bias, lengths)
 

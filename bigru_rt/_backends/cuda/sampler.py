@@ -39,7 +39,7 @@ def send(target: Tensor, array: np.ndarray) -> None:
     target.copy_(torch.from_numpy(array), non_blocking=True)
 
 
-def _right_aligned(lines: Sequence[Sequence[int]], shape: Sequence[int]) -> np.ndarray:
+def right_aligned(lines: Sequence[Sequence[int]], shape: Sequence[int]) -> np.ndarray:
     table = np.full(tuple(shape), -1, np.int64)
     for row, line in zip(table, lines):
         if kept := min(len(line), len(row)):
@@ -102,7 +102,7 @@ class SamplerState:
     def load_endings(self, eos: list[int], stops: Sequence[Sequence[int]], recent: list[list[int]]) -> None:
         for target, lines in ((self._eos, [eos]), (self._stops, stops), (self._recent, recent)):
             if target.numel():
-                send(target, _right_aligned(lines, target.shape))
+                send(target, right_aligned(lines, target.shape))
 
     def draw(self, logits: Tensor) -> None:
         """Draws for each running row, without waiting for the device."""
@@ -113,7 +113,7 @@ class SamplerState:
             Matrix(logits),
             Array(self._records, torch.int64),
             Array(self._scratch),
-            Array(self._bias),
+            Matrix(None if self._bias is None else self._bias.view(self._rows, -1)),
             Array(self._counts, torch.int32),
             *(Array(x, torch.int64) for x in (self._eos, self._stops, self._recent)),
             *(self._rows, self._vocab, needs.eos, needs.stops, needs.stop_length, needs.logprobs),

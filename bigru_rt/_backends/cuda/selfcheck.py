@@ -12,14 +12,19 @@ import torch
 from torch import Tensor
 
 from ..._oom import is_out_of_memory
+from ..._plan import ops
+from ..._plan.graph import Node, Plan, Step
 from ..._plan.ops.recurrent import GATES
-from ..interface import BIAS, SEEN, SETTINGS, Ragged, Request
-from ..pytorch import sample
+from ..._plan.sizes import symbol
+from ..interface import BIAS, SEEN, SETTINGS, Batch, Ragged, Request
+from ..pytorch import TorchEngine, sample
 from ..pytorch.kernels import Kernels
+from ..pytorch.program import Program
 from ..pytorch.tensors import isolated
 from .arguments import WEIGHT_TYPES
 from .device import Gpu
 from .fused import FusedKernels
+from .resident import Resident
 from .sampler import fused_sample
 
 
@@ -80,6 +85,29 @@ def _sampler(gpu: Gpu) -> None:
         raise ArithmeticError(f"it drew {found[0].tolist()}, not {expected[0].tolist()}")
 
 
+def _resident(gpu: Gpu) -> None:
+    def constant(*shape: int) -> Node:
+        return ops.const(_random(*shape).numpy() / 2)
+
+    source, hidden, table = ops.given((symbol(0),), 0), ops.slot((6,), 0), constant(40, 18)
+    memory = ops.recurrent_sequence(
+        ops.gather(table, source), constant(6), constant(1, 18, 6), constant(1, 18)
+    )
+    following = ops.recurrent_step(ops.gather(table, ops.token()), hidden, constant(18, 6), constant(18))
+    logits = ops.softmax(ops.linear(following, constant(40, 6), constant(40)), True)
+    last = ops.view(memory, (6,), (symbol(0) - 1, 0), [(1, 1)])
+    plan = Plan((source,), 1, (), (last,), (hidden,), Step((), (following,), logits, logits))
+
+    settings = np.zeros(1, SETTINGS)
+    settings[["max_new_tokens", "temperature", "top_p", "repetition_penalty"]] = 3, 1, 1, 1
+    batch = Batch(np.array([[3], [1]]), [np.array([7, 0, 39, 5], np.float32)])
+    request = Request(settings, True, bos_id=1, logprobs=True)
+    found = Resident(gpu, Program(plan, gpu.device, "float32", Kernels()), []).generate(batch, request)
+    expected = TorchEngine(plan).generate(batch, request)
+    if found is None or not np.allclose(found.logprobs, expected.logprobs, atol=1e-3):  # type: ignore[arg-type]
+        raise ArithmeticError(f"it drew {found and found.tokens.tolist()}, not {expected.tokens.tolist()}")
+
+
 _CHECKS: dict[str, Callable[[Gpu], None]] = {
     "linear": _linear,
     "gru": functools.partial(_recurrent, "gru"),
@@ -88,7 +116,8 @@ _CHECKS: dict[str, Callable[[Gpu], None]] = {
     "attention": _attention,
     "sampler": _sampler,
 }
-KERNELS = tuple(_CHECKS)
+KERNELS = tuple(_CHECKS)  # those that have a plain definition
+_CHECKS["resident"] = _resident
 
 
 def failures(gpu: Gpu, kernels: Iterable[str]) -> dict[str, str]:

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from ..._plan.definitions import Kind
 from ..._plan.graph import Node
-from ..interface import Batch, Column
+from ..interface import MOST_GRAPHED_POSITIONS, Batch, Column
 from ..pytorch.engine import ceiling_of, padded_input
 from ..pytorch.extents import Extents
 from ..pytorch.fitting import misfits
@@ -20,8 +20,6 @@ from .buckets import SHORTEST, Bucket, BucketedExtents, Dims
 from .device import Gpu
 from .graphs import Graph, Graphs
 from .sampler import send
-
-MOST_POSITIONS = 2048  # rows times length
 
 
 def _copied(x: Tensor) -> Tensor:
@@ -101,7 +99,7 @@ class GraphedStart:
         """None where this batch is better, or can only be, run at its own sizes."""
         program = self._program
         extents = Extents(batch.symbols.copy(), program.device)
-        if not self.is_possible or self._positions(extents) > MOST_POSITIONS:
+        if not self.is_possible or self._positions(extents) > MOST_GRAPHED_POSITIONS:
             return None
         if any(misfits(required, extents).any() for required in program.conditions.values()):
             return None

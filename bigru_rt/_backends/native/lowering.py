@@ -8,10 +8,10 @@ from dataclasses import dataclass, field
 from ..._plan.graph import Node, Plan, Step, ordered
 from ..._plan.sizes import product
 from ..._plan.streaming import FramePlan
-from .needs import factorable_attentions, prospects_of, results_of
+from .needs import prospects_of, results_of
 from .operations import exp_of_twice
 from .program import Op, Role, Space
-from .sections import Call, SectionBuilder
+from .sections import Call, Prospects, SectionBuilder
 from .strides import Buffer, Strided
 
 
@@ -53,14 +53,14 @@ def _lower_step(plan: Plan, step: Step, section: SectionBuilder, following: list
     return lowered
 
 
-def lower(plan: Plan) -> list[Lowered]:
+def lower(plan: Plan, prospects: Prospects | None = None) -> list[Lowered]:
     """The start, the first step and the other steps. A step that the plan lacks has no calls."""
     state, following = _placed(plan.slots, Space.STATE), _placed(plan.slots, Space.NEXT)
-    start = SectionBuilder(Space.START, prospects_of(plan))
+    start = SectionBuilder(Space.START, prospects or prospects_of(plan))
     start.tensors = {node: start.fresh(node.shape) for node in plan.inputs}
     start.emit(Op.EXPOSE, *(start.tensors[node] for node in plan.inputs), argument=Role.INPUTS)
     start.lower(plan.start_nodes)
-    attentions = factorable_attentions(plan)
+    attentions = start.prospects.factorable
     factors = {
         keys: exp_of_twice(start, start.tensors[keys])
         for keys in dict.fromkeys(x.inputs[0] for x in attentions)

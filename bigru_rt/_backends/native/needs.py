@@ -116,5 +116,10 @@ def joined_parts(plan: Plan) -> dict[Node, Node]:
 
 def prospects_of(plan: Plan) -> Prospects:
     return Prospects(
-        layout_needs(plan), tabled_gates(plan), top_counts(plan), input_layers(plan), joined_parts(plan)
+        layout_needs(plan),
+        tabled_gates(plan),
+        top_counts(plan),
+        input_layers(plan),
+        joined_parts(plan),
+        factorable_attentions(plan),
     )

@@ -32,7 +32,7 @@ def lowers(
 
 @lowers("const")
 def _const(section: SectionBuilder, node: Node) -> Strided:
-    return Strided.filling(Buffer(node["value"].size, Space.CONSTANT, node["value"]), node.shape)
+    return Strided.filling(Buffer(node["value"].size, Space.CONSTANT, node["value"], node), node.shape)
 
 
 @lowers("token")

@@ -38,6 +38,7 @@ class Prospects(NamedTuple):
     top_counts: dict[Node, int]
     input_layers: dict[Node, Node]
     joined: dict[Node, Node]
+    factorable: list[Node]
 
 
 @dataclass

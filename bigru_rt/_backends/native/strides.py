@@ -17,6 +17,7 @@ class Buffer:
     size: Dim
     space: Space
     value: np.ndarray | None = None  # of a constant
+    node: Node | None = None  # the plan's constant that it is
 
 
 def dense_strides(shape: Shape, last: Dim = 1) -> Shape:
@@ -56,7 +57,7 @@ class Strided:
         sizes = (*self.sizes[:axis], size, *self.sizes[axis + 1 :])
         return replace(self, offset=self.offset + start * self.strides[axis], sizes=sizes)
 
-    def selected(self, axis: int, index: int) -> Strided:
+    def selected(self, axis: int, index: Dim) -> Strided:
         axis %= len(self.sizes)
         sizes, strides = ((*x[:axis], *x[axis + 1 :]) for x in (self.sizes, self.strides))
         return Strided(self.buffer, self.offset + index * self.strides[axis], sizes, strides)

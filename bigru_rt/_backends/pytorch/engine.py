@@ -8,7 +8,7 @@ import numpy as np
 import torch
 
 from ..._plan.graph import Node, Plan
-from ..interface import Batch, Column, Decoded, Fault, Request
+from ..interface import Batch, Column, Decoded, Fault, Request, flat
 from .extents import Extents
 from .fitting import misfits
 from .frame import Frame, unpadded
@@ -21,24 +21,21 @@ from .tensors import corner, download, isolated, upload
 
 def flattened(batch: Batch) -> Batch:
     """With each column as one float32 array."""
-    columns = (
-        np.concatenate([row.ravel() for row in c]) if isinstance(c, list) else c for c in batch.columns
-    )
-    return Batch(batch.symbols, [np.ascontiguousarray(column, np.float32) for column in columns])
+    return Batch(batch.symbols, [np.ascontiguousarray(flat(column), np.float32) for column in batch.columns])
 
 
 def padded_input(column: Column, node: Node, extents: Extents, shape: tuple[int, ...]) -> np.ndarray:
     """A copy of the rows' elements, laid out in `shape` with zeros around them."""
     sizes = [extents.sizes(dim) for dim in node.shape]
-    flat, result = np.ravel(column), np.zeros(shape, np.float32)
+    elements, result = np.ravel(column), np.zeros(shape, np.float32)
     if all(len(set(size)) == 1 for size in sizes):
         common = (extents.rows, *(size[0] for size in sizes))
-        result[corner(common)] = flat.reshape(common)
+        result[corner(common)] = elements.reshape(common)
         return result
     end = 0
     for row, own in enumerate(zip(*sizes)):
         begin, end = end, end + math.prod(own)
-        result[row][corner(own)] = flat[begin:end].reshape(own)
+        result[row][corner(own)] = elements[begin:end].reshape(own)
     return result
 
 

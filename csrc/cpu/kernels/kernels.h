@@ -4,17 +4,11 @@
 
 #include <cstdint>
 
+#include "program/function.h"
+
 namespace bigru {
 
 using Index = std::int64_t;
-
-// clang-format off
-enum class Function {
-  Copy, Neg, Abs, Exp, Expm1, Log, Log1p, Sqrt, Tanh, Sigmoid, Relu, Erf, Sin, Cos, Floor, Trunc, Round, Log2, Lgamma,
-  Add, Sub, Mul, Div, Pow, Min, Max, Eq, Ne, Lt, Le, Fmod, Atan2,
-  Where,
-};
-// clang-format on
 
 // The first four are the precisions that a model can ask for.
 enum class Format {
