@@ -30,7 +30,7 @@ GPU_FLOPS, GPU_BANDWIDTH, BUS_BANDWIDTH = 15e12, 2.8e12, 5e9
 RESIDENT_REQUEST_SECONDS, RESIDENT_OPERATION_SECONDS = 60e-6, 0.9e-6
 GRAPH_REQUEST_SECONDS, GRAPH_ROW_SECONDS = 500e-6, 40e-6  # Python, copies and waits
 GRAPH_LAUNCH_SECONDS, PYTHON_LAUNCH_SECONDS = 3e-6, 30e-6
-STREAMED_TOKEN_SECONDS = 190e-6  # more than a token of a whole request takes in the graphs
+STREAM_STEP_SECONDS, STREAM_ROW_SECONDS = 200e-6, 12e-6  # more than a step takes within a whole request
 SAMPLER_LAUNCHES = 4  # it is one, but a long one
 
 _CPU_BYTES_A_WEIGHT = {"bfloat16": 2, "bfloat16_dot": 2, "int8": 1}
@@ -145,6 +145,5 @@ def estimate(plan: Plan, rows: int, lengths: Sequence[int], threads: int, precis
         operations, launching = operations + turns * launches, launching + turns * launches * launch
     graphs = on_gpu + launching + GRAPH_REQUEST_SECONDS + rows * GRAPH_ROW_SECONDS * bool(tokens)
     resident = on_gpu + operations * RESIDENT_OPERATION_SECONDS + RESIDENT_REQUEST_SECONDS
-    return Estimate(
-        request, all_bytes, all_flops, cpu, graphs, graphs + tokens * STREAMED_TOKEN_SECONDS, resident
-    )
+    stream = graphs + tokens * (STREAM_STEP_SECONDS + rows * STREAM_ROW_SECONDS)
+    return Estimate(request, all_bytes, all_flops, cpu, graphs, stream, resident)

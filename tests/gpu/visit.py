@@ -41,9 +41,10 @@ def stages():
         cmake --build {build} --parallel {len(os.sched_getaffinity(0))} &&
         cmake --install {build} --prefix {build}/site"""
     real = "tests/gpu/test_real.py"
-    each_kernel = (
-        f"{real} -k 'self_check or test_linear or test_recurrent or test_attention or test_decoding or alone'"
-    )
+    kernel_tests = "self_check or test_linear or test_recurrent or test_attention or test_decoding or alone"
+    # Triton lays out shared memory by itself, and racecheck objects to its threads writing the same place.
+    racecheck = f"{sanitizer} --tool racecheck --kernel-name kns=bigru"
+    sharing_tests = "self_check or test_decoding or every_length or every_rule or test_a_large_vocabulary"
     return [
         Stage("machine", 20, f'nvidia-smi; {python} -c "{machine}"', is_essential=True),
         Stage("build", 120, building),
@@ -52,8 +53,8 @@ def stages():
         Stage("resident kernel tests", 30, f"{pytest} {real}::TestResident {real}::TestEngine"),
         Stage("graph tests", 40, f"{pytest} {real}::TestGraphs"),
         Stage("tests of use", 50, f"{pytest} tests/gpu/test_use.py"),
-        Stage("memcheck", 60, f"{sanitizer} --tool memcheck {pytest} {each_kernel}"),
-        Stage("racecheck", 60, f"{sanitizer} --tool racecheck {pytest} {real} -k self_check"),
+        Stage("memcheck", 60, f"{sanitizer} --tool memcheck {pytest} {real} -k '{kernel_tests}'"),
+        Stage("racecheck", 60, f"{racecheck} {pytest} {real} -k '{sharing_tests}'"),
         Stage("benchmark", 50, f"{python} tests/gpu/benchmark.py"),
     ]
 

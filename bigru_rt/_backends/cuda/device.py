@@ -119,8 +119,8 @@ class Gpu:
             # Not one of torch's few streams: whoever else had been given it would have their work captured.
             stream = self._capture_stream or cuda.ExternalStream(self.extension().create_stream())
             self._capture_stream, callers = stream, cuda.current_stream()
+            stream.wait_stream(callers)  # this also gives a new thread the context that cuBLAS wants
             cuda.current_blas_handle()  # each thread has its own, and a capture cannot make one
-            stream.wait_stream(callers)
             with cuda.stream(stream):
                 graph, result = self._record(body)
             callers.wait_stream(stream)
