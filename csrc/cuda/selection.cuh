@@ -211,6 +211,11 @@ __device__ inline Key floor_for(Board& board, Key thread_best, int k) {
 template <class Weigh>
 __device__ inline bool nominate_all(Board& board, const Pool& pool, Key thread_best, Weigh weigh) {
   constexpr int kLoads = 4;
+  if (pool.vocab <= kSamplerThreads) {
+    if (thread_best >= pool.floor) nominate(board, thread_best, weigh(thread_best));
+    __syncthreads();
+    return true;
+  }
   if (thread_best >= pool.floor)
     board.leaders[atomicAdd(&board.leader_count, 1)] = static_cast<short>(threadIdx.x);
   __syncthreads();

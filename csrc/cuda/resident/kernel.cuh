@@ -1,6 +1,5 @@
 // A whole request in one launch, with one block on each multiprocessor. Every block walks the instructions in
-// order and runs its share of each, so whatever it waits for comes from an instruction that cannot wait for
-// it.
+// order and runs its share of each. It waits only for earlier instructions, so no two wait for each other.
 #pragma once
 
 #include "../sampler.cuh"
@@ -111,8 +110,10 @@ __device__ __forceinline__ void run(int place, int step) {
 
 // Blocks run ahead of the sampler, so they go by what it said a step earlier. All then stop at the same step.
 __device__ inline bool is_needed(int step) {
-  const bool asks = step > 1 && static_cast<int>(threadIdx.x) < shared().arguments.rows;
-  return __syncthreads_count(asks ? await(is_running(threadIdx.x, step - 1)) != 0 : step <= 1) > 0;
+  const ResidentArguments& a = shared().arguments;
+  const bool may_have_ended = step > 1 && (a.sampler.eos_count || a.sampler.stop_count);
+  const bool asks = may_have_ended && static_cast<int>(threadIdx.x) < a.rows;
+  return __syncthreads_count(asks ? await(is_running(threadIdx.x, step - 1)) != 0 : !may_have_ended) > 0;
 }
 
 __global__ void __launch_bounds__(kThreads, 1) resident_kernel(const __grid_constant__ ResidentArguments a) {

@@ -100,8 +100,8 @@ __device__ inline float own_total(float (&sums)[N]) {
 #pragma unroll
   for (int i = 0; i < (kOffset < N ? kOffset : N); ++i) {
     if constexpr (kOffset < N) {
-      const float kept = is_upper ? sums[i + kOffset] : sums[i],
-                  given = is_upper ? sums[i] : sums[i + kOffset];
+      const float kept = is_upper ? sums[i + kOffset] : sums[i];
+      const float given = is_upper ? sums[i] : sums[i + kOffset];
       sums[i] = kept + __shfl_xor_sync(kWholeWarp, given, kOffset);
     } else {
       sums[i] += __shfl_xor_sync(kWholeWarp, sums[i], kOffset);
@@ -134,20 +134,18 @@ struct Layer {
   __device__ void run(int number, int turn, const Line& line, const float* staged) const {
     const int g = threadIdx.x % 4;
     const bool is_live = threadIdx.x % kWarp < 4 * kLines && turn < line.turns;
-    // These loads are under way during the products.
-    const bool is_own_side = kOp == kGru && g == 3,
-               finishes = is_live && (kOp == kLinear ? 4 * number + g < units : g == 0);
+    const bool finishes = is_live && (kOp == kLinear ? 4 * number + g < units : g == 0);
+    const bool is_own_side = kOp == kGru && g == 3;
     const int row = row_of(number, g - is_own_side), unit = kOp == kLinear ? row : number;
+    const Part carrier = turn == 0 ? kCarried : kOp == kLstm ? kMemory : kOutput;
     const float* const addends = line.parts[kAddend].at(row, turn);
-    const float* const states = line.parts[turn == 0      ? kCarried
-                                           : kOp == kLstm ? kMemory
-                                                          : kOutput]
-                                    .at(unit, turn - 1);
-    const float addend = is_live && !is_own_side ? peek(addends) : 0,
-                carried = kOp != kLinear && finishes ? peek(states) : 0;
+    const float* const states = line.parts[carrier].at(unit, turn - 1);
+    float* const output = line.parts[kOutput].at(unit, turn);
+    float* const memory = line.parts[kMemory].at(unit, turn);
+    // These loads are under way during the products.
+    const float addend = is_live && !is_own_side ? peek(addends) : 0;
+    const float carried = kOp != kLinear && finishes ? peek(states) : 0;
     const float bias = biases && !(kOp == kGru && g == 2) ? __ldg(biases + row) : 0;
-    float *const output = line.parts[kOutput].at(unit, turn), *const memory =
-                                                                  line.parts[kMemory].at(unit, turn);
 
     Task<kRows> task{{}, kOp == kLinear && kLines == 1 && number >= cached_tasks, pitch / 4};
 #pragma unroll
@@ -179,15 +177,15 @@ __device__ __forceinline__ void run_layer(int place, int step) {
   constexpr int kLoads = kLines == 1 ? 2 : 8;
   const Layer<kOp, W, kLines> layer(shared().instructions()[place]);
   const Share share = shared().instructions()[place].share;
-  const int team = 1 << share.team_bits, member = threadIdx.x & (team - 1),
-            own_line = threadIdx.x >> share.team_bits;
+  const int team = 1 << share.team_bits, member = threadIdx.x & (team - 1);
+  const int own_line = threadIdx.x >> share.team_bits;
   const int at_once = kThreads >> share.team_bits, tile_bits = 31 - __clz(at_once / kLines);
-  const unsigned block = blockIdx.x - share.first_block, warp = threadIdx.x / kWarp,
-                 unit_groups = share.unit_groups;
+  const unsigned block = blockIdx.x - share.first_block, unit_groups = share.unit_groups;
+  const unsigned warp = threadIdx.x / kWarp;
   const int first_line = (warp & ((1 << tile_bits) - 1)) * kLines;
   const int first_task = (warp >> tile_bits) * unit_groups + block % unit_groups;
-  const int tasks = kOp == kLinear ? padded(layer.units) / 4 : layer.units,
-            task_gap = (kThreads / kWarp >> tile_bits) * unit_groups;
+  const int tasks = kOp == kLinear ? padded(layer.units) / 4 : layer.units;
+  const int task_gap = (kThreads / kWarp >> tile_bits) * unit_groups;
   float* const staged = shared().staged();
   const Line& line = shared().lines[first_line + threadIdx.x / 4 % kLines];
 
@@ -204,8 +202,8 @@ __device__ __forceinline__ void run_layer(int place, int step) {
       const int count = part == kHidden ? hidden : part == kInputTail ? input - split : split ? split : input;
       const int begin = part == kHidden ? 0 : padded(hidden) + (part == kInputTail ? split : 0);
       const int end = part == kInput && split ? split : padded(begin + count) - begin;
-      const int own =
-          part == kInputTail ? team - 1 - member : member;  // so that short parts are awaited at once
+      // The tail begins with the last threads, so that two short parts are awaited at once.
+      const int own = part == kInputTail ? team - 1 - member : member;
       if (own < end) stage<kLoads>(item.vector(part), count, end, own, team, target + begin);
     }
 #pragma unroll 1
