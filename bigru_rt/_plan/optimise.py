@@ -27,6 +27,8 @@ from .sizes import Dim
 # In elements. A table spares a product, but a loaded model should take little more memory than its weights.
 _LARGEST_TABLE = 2**22
 _SMALL_TABLE = 2**17
+# In multiply-adds. BLAS keeps about a megabyte for each thread, which outweighs a small model.
+_MOST_WITHOUT_BLAS = 2**24
 
 
 def _largest_table(plan: Plan) -> int:
@@ -99,7 +101,9 @@ def fold_into_table(node: Node, facts: Facts, largest: int) -> Node | None:
     bias, hot = repeated_vector(addend, facts), _one_hot_index(x, facts)
     table = weight["value"].T
     if hot is None:
-        table = x.inputs[0]["value"].astype(np.float64) @ table
+        lines = x.inputs[0]["value"].astype(np.float64)
+        is_large = len(lines) * table.size > _MOST_WITHOUT_BLAS
+        table = lines @ table if is_large else np.einsum("lk,kn->ln", lines, table.astype(np.float64))
     looked = ops.gather(ops.const(table if bias is None else table + value_of(bias)), hot or x.inputs[1])
     return looked if bias is not None else ops.elementwise(looked, addend, fn="add")
 

@@ -47,12 +47,13 @@ class Storage {
   Index bytes() const { return capacity_ * Index{sizeof(T)}; }
 
   // Makes room for `count` values, keeping the first `keep`. Afterwards data() is never null.
-  // Above `huge_from` bytes it takes huge pages, but for a last one that would be mostly empty.
+  // Above `huge_from` bytes it takes huge pages, but for a last one that would waste much.
   void reserve(Index count, Index keep = 0, Index huge_from = kHugePage) {
     if (data_ && count <= capacity_) return;
     const Index wanted = count * Index{sizeof(T)} + 1, alignment = wanted > huge_from ? kHugePage : 64;
+    const Index most_waste = std::min(kHugePage / 2, wanted / 8);
     const Index huge =
-        alignment == kHugePage ? round_up(std::max<Index>(wanted - kHugePage / 2, 1), kHugePage) : 0;
+        alignment == kHugePage ? std::max<Index>((wanted + most_waste) / kHugePage, 1) * kHugePage : 0;
     const Index size = std::max(wanted, huge);
     void* memory = nullptr;
     if (posix_memalign(&memory, alignment, size) != 0) throw std::bad_alloc();
