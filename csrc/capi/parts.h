@@ -28,7 +28,7 @@ void for_each_part(const Model& model, Batch batch, Index at_once, Host& host, W
     for (Part& part : start_rows(model, batch, first, std::min(batch.rows, at_once), host)) {
       Executor executor(*part.engine, host);
       work(executor, part);
-      for (Sequence& sequence : part.session.sequences()) recycle(executor, sequence);
+      recycle(*executor.workspace, part.session.sequences());
     }
   }
 }

@@ -21,7 +21,7 @@ void Workspace::trim() {
 }
 
 std::unique_ptr<Workspace> WorkspaceShelf::take() {
-  std::unique_ptr<Workspace> workspace(spare_.exchange(nullptr));
+  std::unique_ptr<Workspace> workspace = take_if_any();
   return workspace ? std::move(workspace) : std::make_unique<Workspace>();
 }
 

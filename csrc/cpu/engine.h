@@ -71,6 +71,7 @@ class WorkspaceShelf {
  public:
   ~WorkspaceShelf() { delete spare_.load(); }
   std::unique_ptr<Workspace> take();
+  std::unique_ptr<Workspace> take_if_any() { return std::unique_ptr<Workspace>(spare_.exchange(nullptr)); }
   void put(std::unique_ptr<Workspace> workspace) { delete spare_.exchange(workspace.release()); }
 
  private:

@@ -15,7 +15,13 @@ py::tuple forward(const Model& model, py::handle source) {
   Session session = model.run([&](Executor& executor) { return Session(executor, batch, batch.rows); });
   std::vector<RowFault> faults;
   session.take_faults(faults);
-  return py::make_tuple(write_outputs(model.program(), session.sequences()), write_faults(faults));
+  py::list outputs = write_outputs(model.program(), session.sequences());
+  if (std::unique_ptr<Workspace> workspace = model.engine->shelf.take_if_any()) {
+    recycle(*workspace, session.sequences());
+    workspace->trim();
+    model.engine->shelf.put(std::move(workspace));
+  }
+  return py::make_tuple(outputs, write_faults(faults));
 }
 
 py::tuple generate_batch(const Model& model, py::handle given_batch, py::handle given_request) {

@@ -288,7 +288,7 @@ bool Batcher::settle(Executor& executor, Job& job, Clock::time_point now) {
     return false;
   }
   if (decodes_)
-    for (Sequence& sequence : job.sequences) recycle(executor, sequence);
+    recycle(*executor.workspace, job.sequences);
   end(job, has_failed ? Job::Outcome::Failed : Job::Outcome::Done);
   return false;
 }

@@ -62,9 +62,12 @@ void prefill(Executor& executor, std::span<Sequence* const> sequences, std::span
   executor.prefill(rows, batches);
 }
 
-void recycle(Executor& executor, Sequence& sequence) {
-  std::vector<Row>& spare = executor.workspace->spare_rows;
-  if (std::ssize(spare) < kChunkRows) spare.push_back(std::move(sequence.row));
+// Last first, so that a place in the batch, and with it a core, gets the same memory again.
+void recycle(Workspace& workspace, std::span<Sequence> sequences) {
+  constexpr Index kMostSpareRows = 2 * kChunkRows;
+  std::vector<Row>& spare = workspace.spare_rows;
+  for (Index i = std::min(std::ssize(sequences), kMostSpareRows - std::ssize(spare)) - 1; i >= 0; --i)
+    spare.push_back(std::move(sequences[i].row));
 }
 
 }  // namespace bigru

@@ -45,7 +45,7 @@ void check_request(const Program& program, const Request& request, Index rows);
 
 // Runs the start for each sequence, on the batches' rows in order.
 void prefill(Executor& executor, std::span<Sequence* const> sequences, std::span<Batch> batches);
-// Hands the sequence's memory on to a later prefill.
-void recycle(Executor& executor, Sequence& sequence);
+// Hands the sequences' memory on to a later prefill.
+void recycle(Workspace& workspace, std::span<Sequence> sequences);
 
 }  // namespace bigru

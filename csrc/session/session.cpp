@@ -181,7 +181,7 @@ std::vector<Output> generate(Executor& executor, Batch batch, const Request& req
     session.begin(executor.program, request, first);
     std::ranges::move(session.decode(executor, kEndless), std::back_inserter(outputs));
     session.take_faults(faults, first);
-    for (Sequence& sequence : session.sequences()) recycle(executor, sequence);
+    recycle(*executor.workspace, session.sequences());
   }
   return outputs;
 }
