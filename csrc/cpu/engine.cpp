@@ -5,14 +5,20 @@
 
 namespace bigru {
 
-void Workspace::trim() {
-  constexpr Index kMostBytes = 64 << 20;
+Index Workspace::bytes() const {
   Index bytes = product_rows.bytes();
   for (const Storage<float>& block : scratch) bytes += block.bytes();
   for (const Row& row : spare_rows) bytes += row.state.bytes() + (row.kept ? row.kept->bytes() : 0);
   for (const Storage<char>& block : patch_scratch) bytes += block.bytes();
   for (const Storage<float>& block : input_sums) bytes += block.bytes();
-  if (bytes <= kMostBytes) return;
+  for (const auto& other : of_threads) bytes += other ? other->bytes() : 0;
+  return bytes;
+}
+
+void Workspace::trim() {
+  constexpr Index kMostBytes = 64 << 20;
+  if (bytes() <= kMostBytes) return;
+  of_threads.clear();
   input_sums.clear();
   patch_scratch.clear();
   scratch.clear();

@@ -61,7 +61,9 @@ struct Workspace {
   std::vector<Index> symbols, window_offsets;
   ScreenPolicy screening, top_screening;  // for the logits, and for Op::TopLinear
   unsigned top_sweeps = 0;                // they alternate, to begin with what the last one left in the cache
+  std::vector<std::unique_ptr<Workspace>> of_threads;  // for those that start rows by themselves; may be null
 
+  Index bytes() const;
   // Gives back what an unusually large request needed.
   void trim();
 };

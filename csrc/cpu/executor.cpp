@@ -75,29 +75,24 @@ void Executor::adopt_layout(Row& row, std::span<const Index> symbols, Index posi
 
 void Executor::begin_row(Row& row, Batch& batch, Index position) {
   const std::span<const Index> symbols(batch.symbols, program.input_symbols);
-  batch.symbols += program.input_symbols;
-  --batch.rows;
   row.layout.reset();
   row.fault = {};
   row.fed = row.reported = false;
   if (row.kept.use_count() != 1) row.kept = std::make_shared<Storage<float>>();
   adopt_layout(row, symbols, position);
-
-  const Resolved& inputs = row.layout->instructions[0];
-  require(inputs.fits && inputs.views.size() == batch.columns.size(), "the inputs do not fit the plan");
-  for (std::size_t i = 0; i < batch.columns.size(); ++i) {
-    std::span<const float>& column = batch.columns[i];
-    const Index count = inputs.views[i].count();
-    require(count <= std::ssize(column), "an input holds fewer values than its rows need");
-    std::copy_n(column.data(), count, row.at(inputs.views[i]));
-    column = column.subspan(count);
-  }
+  batch.take_row(*row.layout, program.input_symbols, [&](const View& view, std::span<const float> values) {
+    std::ranges::copy(values, row.at(view));
+  });
 }
 
 void Executor::prefill(Rows rows, std::span<Batch> batches) {
   constexpr Index kChunkFloats = 8 << 20;
   std::vector<Row*>& chunk = workspace->chunk;
   for (auto row = rows.begin(); row != rows.end();) {
+    if (const Index started = batches.size() == 1 ? start_apart({row, rows.end()}, batches.front()) : 0) {
+      row += started;
+      continue;
+    }
     // Ragged rows would otherwise grow every block to the size of the longest.
     Index held = 0;
     for (const Storage<float>& block : workspace->scratch) held += block.capacity();

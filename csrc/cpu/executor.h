@@ -15,6 +15,21 @@ struct Batch {
   Index rows;
   const Index* symbols;                         // [rows, input_symbols]
   std::vector<std::span<const float>> columns;  // each input's elements, row after row
+
+  // Takes off the next row, which has this layout, and calls use(view, values) for each of its inputs.
+  template <class Use>
+  void take_row(const Layout& layout, Index input_symbols, Use use) {
+    const Resolved& inputs = layout.instructions[0];
+    require(inputs.fits && inputs.views.size() == columns.size(), "the inputs do not fit the plan");
+    for (std::size_t i = 0; i < columns.size(); ++i) {
+      const Index count = inputs.views[i].count();
+      require(count <= std::ssize(columns[i]), "an input holds fewer values than its rows need");
+      use(inputs.views[i], columns[i].first(count));
+      columns[i] = columns[i].subspan(count);
+    }
+    symbols += input_symbols;
+    --rows;
+  }
 };
 
 class Executor {
@@ -52,6 +67,10 @@ class Executor {
 
  private:
   using Rows = std::span<Row* const>;
+
+  // In starts_apart.cpp. Starts the first rows if that way suits them, and returns how many.
+  Index start_apart(Rows rows, Batch& batch);
+  bool can_start_apart() const;
 
   void begin_row(Row& row, Batch& batch, Index position);
   const std::shared_ptr<const Layout>& layout_for(std::span<const Index> symbols);

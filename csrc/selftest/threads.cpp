@@ -44,6 +44,8 @@ void test_decoding(const Kernels& kernels) {
   other.join();
   check(beside == expected && alone[0] == expected[0], "two callers at once");
   check(parallel.counters.screened > 0 && serial.counters.screened == 0, "both ways of drawing ran");
+  const Floats many = noise(40 * kLength * 6 * kHidden, 4);
+  check(decode(parallel, many, 40, false) == decode(serial, many, 40, false), "threads start rows apart");
 }
 
 void test_frames(const Kernels& kernels) {

@@ -145,6 +145,19 @@ def test_gates_from_a_table(cell, directions, copied_too):
     assert [(fault.row, fault.cause) for fault in faults] == [(0, Cause.INDEX), (2, Cause.INDEX)]
 
 
+@pytest.mark.parametrize("threads", [2, 3])
+def test_rows_that_threads_start_apart_keep_their_bits_and_their_faults(threads):
+    ids = ops.given((N,), 0)
+    plan = forward_plan([ids], plans.recurrent_layer(0, ops.gather(weight(7, 9, 11), ids), 24, 2))
+    alone, apart = NativeEngine(plan, 1), NativeEngine(plan, threads)
+    for count in (300, 25, 140):  # each reuses the memory of the one before
+        rows = [(np.arange(row, row + 1 + row * 7 % 40, dtype=np.float32) % 9,) for row in range(count)]
+        rows[3][0][0] = rows[-2][0][-1] = 9
+        ((found,), faults), ((expected,), _) = (x.forward(batch_of(*rows)) for x in (apart, alone))
+        assert [(fault.row, fault.cause) for fault in faults] == [(3, Cause.INDEX), (count - 2, Cause.INDEX)]
+        assert all(np.array_equal(a, b) for a, b in zip(found, expected, strict=True))
+
+
 def test_sequence_with_leading_axes_and_no_steps():
     x = ops.given((N, 2, 4, 5), 0)
     empty = plans.recurrent_layer(0, ops.view(x, (0, 5), (0, 0, 0, 0), [(2, 1), (3, 1)]), 7, 2)
