@@ -287,8 +287,7 @@ bool Batcher::settle(Executor& executor, Job& job, Clock::time_point now) {
     release_rows(job);
     return false;
   }
-  if (decodes_)
-    recycle(*executor.workspace, job.sequences);
+  if (decodes_) recycle(*executor.workspace, job.sequences);
   end(job, has_failed ? Job::Outcome::Failed : Job::Outcome::Done);
   return false;
 }
