@@ -47,9 +47,9 @@ class Resident:
         plan, self._constants = program.plan, DeviceConstants(program)
         self._gpu, self._vocab, self._fallback_reasons = gpu, program.vocab, fallback_reasons
         with isolated(gpu.device):
-            self._tables = [Table(lower(plan), self._constants)] * 2
+            self._table = self._ranking_table = Table(lower(plan), self._constants)
             if any(step.ranking is not step.logits for step in plan.steps):
-                self._tables[True] = Table(lower(plan, ranks_only=True), self._constants)
+                self._ranking_table = Table(lower(plan, ranks_only=True), self._constants)
         gpu.synchronize()  # the kernel's stream does not wait for torch's
         self._layout = functools.lru_cache(256)(functools.partial(_layout, gpu))
         self._values, self._mail = (Memory(gpu.device_memory, 2**22) for _ in range(2))
@@ -70,17 +70,17 @@ class Resident:
         return self._layout(table, symbols.shape, symbols.tobytes())
 
     def forward(self, batch: Batch) -> list[Column] | None:
-        if (layout := self._layout_for(batch, self._tables[False])) is None:
+        if (layout := self._layout_for(batch, self._table)) is None:
             return None
         with self._lock():
-            results = next(self._launches(self._tables[False], layout, batch, NO_ORDER), None)
+            results = next(self._launches(self._table, layout, batch, NO_ORDER), None)
             return None if results is None else [*_outputs(layout, len(batch), results)]
 
     def generate(self, batch: Batch, request: Request) -> Decoded | None:
         rows = len(batch.symbols)
         if rows > MOST_ROWS or (order := order_of(request, rows, self._vocab)) is None:
             return None
-        table = self._tables[order.ranks_only]
+        table = self._ranking_table if order.ranks_only else self._table
         if (layout := self._layout_for(batch, table)) is None:
             return None
         windows = []

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from .shares import THREADS, Machine, Share, Work, shares_of, stage_size
+from .shares import THREADS, Machine, Share, Work, aligned, shares_of, stage_size
 from .table import (
     COUNT,
     OFFSET,
@@ -61,10 +61,6 @@ class Layout:
             table.view(np.int64)[:, self.operands // 2] += origins[self.spaces]
             self._origins, self._words = (mail, host, start), table.tobytes() + self.choices
         return self._words
-
-
-def aligned(size: int, unit: int = 4) -> int:
-    return -(-size // unit) * unit
 
 
 def _works(table: Table, instructions: np.ndarray) -> list[Work]:

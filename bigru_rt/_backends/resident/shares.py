@@ -61,6 +61,10 @@ def _groups(count: int, each: int) -> int:
     return -(-count // each)
 
 
+def aligned(size: int, unit: int = 4) -> int:
+    return _groups(size, unit) * unit
+
+
 def _bits(count: int) -> int:
     return (count - 1).bit_length()
 
@@ -95,24 +99,14 @@ def _grids(
 
 @functools.lru_cache(4096)
 def _layer_share(work: Work, rows: int, blocks: int, room: int) -> tuple[float, Share | None]:
-    if not (
-        grids := list(
-            _grids(rows * work.items, _tasks(work), work, max(blocks // work.side_by_side, 1), room)
-        )
-    ):
+    own_blocks = max(blocks // work.side_by_side, 1)
+    grids = list(_grids(rows * work.items, _tasks(work), work, own_blocks, room))
+    if not grids:
         return math.inf, None
     limit = _AS_GOOD * min(grids)[0]
     time, used, staged, unit_groups = min((x for x in grids if x[0] <= limit), key=lambda grid: grid[1])
-    return time, Share(
-        0,
-        used,
-        work.items,
-        work.turns,
-        _bits(THREADS // staged),
-        unit_groups,
-        0,
-        used // unit_groups * staged,
-    )
+    team_bits, line_gap = _bits(THREADS // staged), used // unit_groups * staged
+    return time, Share(0, used, work.items, work.turns, team_bits, unit_groups, line_gap=line_gap)
 
 
 def _vector_share(work: Work, rows: int, blocks: int) -> Share:
@@ -168,9 +162,10 @@ def shares_of(section: Sequence[Work], rows: int, machine: Machine, table_bytes:
             shares.append(blocks.place(_vector_share(work, rows, blocks.count), 1))
         else:
             time, share = _layer_share(work, rows, blocks.count, room)
-            time_on_all, share_of_all = _layer_share(work, rows, every.count, room)
-            if samplers > _FEW_ROWS and time_on_all + _SAMPLER_PRELUDE < time:
-                blocks, share = every, share_of_all
+            if samplers > _FEW_ROWS:
+                time_on_all, share_of_all = _layer_share(work, rows, every.count, room)
+                if time_on_all + _SAMPLER_PRELUDE < time:
+                    blocks, share = every, share_of_all
             if share is None:
                 return None
             share = share._replace(cached_tasks=machine.cache_bytes // 2 // work.task_bytes)

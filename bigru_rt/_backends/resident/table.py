@@ -15,7 +15,7 @@ from ..native.program import Space as Native
 from ..native.strides import Buffer
 from .instructions import Factor, Instruction, Op, Operand, Unsupported
 from .lowering import Program
-from .shares import Work
+from .shares import Work, aligned
 
 WORDS = 112  # of an instruction
 SIZES, COUNT, SHARE = 94, 101, 103  # where these fields begin in it
@@ -121,7 +121,7 @@ class _Encoder:
         if factor is None:
             self.words += [0] * 4
             return 0, 0
-        stored, depth = self._constants.matrix(factor.node, factor.depth), -(-factor.depth // 4) * 4
+        stored, depth = self._constants.matrix(factor.node, factor.depth), aligned(factor.depth)
         row_bytes = depth * stored.item_bytes
         self.words += [*_halves(stored.address + factor.first_row * row_bytes), stored.type, factor.depth]
         return depth, row_bytes
